@@ -1,0 +1,1 @@
+"""The production backend for a streaming Claude agent that uses tools."""

@@ -1,0 +1,1 @@
+"""Talking to Claude: the history, the request, the client and the decoder."""

@@ -1,0 +1,1 @@
+"""Conversations: commands in, turns run, public events out."""

@@ -1,0 +1,1 @@
+"""The ASGI application: access, and one module per protocol."""
