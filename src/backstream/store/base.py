@@ -35,11 +35,12 @@ class Head(msgspec.Struct, frozen=True):
     length: int
     shown: int  # The number of the last record with public events.
     holder: str | None  # The live node that holds it.
-    abandoned: bool  # Its holder died.
     due: float | None  # When a node should pick it up, in Unix time. None: nothing is left to do.
 
 
 class Entry(NamedTuple):
+    """Both are JSON on one line."""
+
     record: bytes  # Private.
     shown: bytes | None  # Public: the events that this record adds to the transcript.
 
@@ -48,8 +49,8 @@ class Append(msgspec.Struct, frozen=True):
     key: Key
     incarnation: str
     start: int  # The journal's length before. With 0 the conversation is created.
-    entries: Sequence[Entry]  # May be empty, to change only `hold` and `due`.
-    hold: bool
+    entries: Sequence[Entry]
+    hold: bool  # Whether this node holds the conversation afterwards.
     due: float | None
     title: str  # Used only on creation.
     files: Sequence[str]  # Uploads that are now part of a message, and no longer expire.
@@ -128,4 +129,4 @@ class Store(Protocol):
         """Raise `StoreError` unless the store can take writes now."""
 
     async def close(self) -> None:
-        """Finish the writes under way and leave. What this node still holds is abandoned."""
+        """Finish the writes under way and leave. Others may take what this node still holds."""
