@@ -164,7 +164,7 @@ class FakeClaude:
     async def _reply_to(self, request: Request) -> AnyReply:
         try:
             refusal = self._refusal(request)
-            request.why = refusal and refusal.message
+            request.why = refusal.message if refusal else None
             self.requests.append(request)
             if refusal:
                 return refusal

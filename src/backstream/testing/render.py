@@ -30,7 +30,7 @@ class Renderer:
     def steps(self) -> Steps:
         reply = self._reply
         usage = self._input_usage() | reply.usage
-        message = {
+        message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
