@@ -22,8 +22,8 @@ class Renderer:
         self._signature: str = thinking[-1]["signature"] if thinking else ""
         self._index = -1
         self._open = False
-        self._text: list[str] | None = None  # The open block's text, if it is made of strings.
-        self._last_text = ""
+        self._in_strings = False  # Whether the open block is made of strings.
+        self._texts: list[str] = []
         self._stop_reason = "end_turn"
         self._output_tokens = 1
 
@@ -58,7 +58,7 @@ class Renderer:
         yield from self._stop()
         stop_reason = reply.stop_reason or self._stop_reason
         if stop_reason in ("pause_turn", "compaction"):
-            self._memory.paused_texts.add(self._last_text)
+            self._memory.paused_texts.update(text.strip() for text in self._texts)
         delta = {"stop_reason": stop_reason, "stop_sequence": None} | reply.delta
         usage = {"output_tokens": self._output_tokens} | usage
         yield {"type": "message_delta", "delta": delta, "usage": usage}
@@ -78,10 +78,11 @@ class Renderer:
         }
 
     def _string(self, text: str) -> Steps:
-        if self._text is None:
+        if not self._in_strings:
             yield from self._start({"type": "text", "text": ""})
-        self._text = [*(self._text or ()), text]
-        self._last_text = "".join(self._text)
+            self._in_strings = True
+            self._texts.append("")
+        self._texts[-1] += text
         yield from self._deltas("text_delta", "text", text)
 
     def _call(self, block: Json, midway: Fault | None = None) -> Steps:
@@ -112,7 +113,7 @@ class Renderer:
         elif kind == "thinking":
             yield from self._thinking(block["thinking"], block["signature"])
         elif kind == "text":
-            self._last_text = block["text"]
+            self._texts.append(block["text"])
             citations = block.get("citations")
             yield from self._start(block | {"text": ""} | ({"citations": []} if citations else {}))
             for citation in citations or ():
@@ -134,7 +135,7 @@ class Renderer:
 
     def _stop(self) -> Steps:
         if self._open:
-            self._open, self._text = False, None
+            self._open = self._in_strings = False
             yield {"type": "content_block_stop", "index": self._index}
 
     def _delta(self, delta: Json) -> Json:

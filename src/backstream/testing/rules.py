@@ -233,7 +233,7 @@ def _results(index: int, blocks: list[Json], calls: dict[str, Json]) -> Iterator
 def _ending(request: Request, memory: Memory) -> Iterator[str]:
     last = request.messages[-1]
     text = last["content"][-1].get("text")
-    paused = text is None or text in memory.paused_texts
+    paused = text is None or text.strip() in memory.paused_texts
     if last["role"] == "assistant" and not paused and not _is_old(request.model):
         yield (
             "This model does not support assistant message prefill. The conversation must end "
