@@ -87,23 +87,23 @@ def _package(name: str, data: bytes) -> str:
 
 
 def _text(name: str, data: bytes, max_bytes: float) -> bytes:
-    from charset_normalizer import from_bytes
+    from chardet import EncodingEra, detect
 
-    too_large = Refused(
-        "too_large",
-        f"{name} is too long for Claude: a text file can hold {max_bytes / 1000:.0f} KB."
-        " Attach a part of it.",
-    )
-    match = from_bytes(data).best()
-    if match is None or "\0" in (text := str(match)):
+    found = detect(data, encoding_era=EncodingEra.MODERN_WEB, prefer_superset=True, max_bytes=2**21)
+    if found["encoding"] is None:
         raise Refused(
             "unsupported_file",
             f"{name} is not a kind of file that Claude reads. Attach an image, a PDF or text.",
         )
+    text = data.decode(found["encoding"], "replace")
     if not text.strip():
         raise Refused("unsupported_file", f"{name} is empty.")
     if len(data := plain.clean(text).encode()) > max_bytes:
-        raise too_large
+        raise Refused(
+            "too_large",
+            f"{name} is too long for Claude: a text file can hold {max_bytes / 1000:.0f} KB."
+            " Attach a part of it.",
+        )
     return data
 
 

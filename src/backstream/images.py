@@ -47,7 +47,7 @@ def _open(name: str, data: bytes) -> Image.Image:
             cause = ConfigError.missing_extra("On the server, HEIC", "files")
             message = f"{name} is a HEIC photo. Save it as JPEG, and attach that. {cause}"
             raise Refused("unsupported_file", message) from None
-        return HeifImageFile(io.BytesIO(data))
+        return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
     return Image.open(io.BytesIO(data), formats=formats)
 
 
@@ -58,24 +58,38 @@ def _fit(name: str, image: Image.Image, data: bytes) -> tuple[str, bytes]:
     animated = getattr(image, "is_animated", False)
     if kind == "TIFF" and animated:
         raise Refused("unsupported_file", f"{name} has several pages. Save it as PDF.")
-    scale = min(1, MAX_SIDE / max(width, height))
-    image.draft(None, (max(1, int(width * scale)), max(1, int(height * scale))))
+    small = _scaled(image) == image.size and len(data) <= MAX_BYTES
+    image.draft(None, _scaled(image))
     image.load()
 
-    fits = kind in _SENT_AS_IS and scale == 1 and len(data) <= MAX_BYTES and not animated
+    fits = kind in _SENT_AS_IS and small and not animated
     simple = image.mode in ("RGB", "RGBA", "L", "P", "1") and not _see_through(image)
-    if fits and simple and image.info.keys() <= _HARMLESS_INFO:
+    if fits and simple and _bare(image, data):
         return f"image/{str(kind).lower()}", data
 
-    ImageOps.exif_transpose(image, in_place=True)
-    image = _opaque(_eight_bit(image))
-    image.thumbnail((MAX_SIDE, MAX_SIDE), Image.Resampling.LANCZOS)
+    image = _opaque(_eight_bit(ImageOps.exif_transpose(image)))
+    image = image.resize(_scaled(image), Image.Resampling.LANCZOS, reducing_gap=3)
     image.info = {}
     # Text in a screenshot stays sharp as PNG.
     if kind not in ("JPEG", "HEIF", "AVIF") and len(data := _save(image, "PNG")) <= MAX_BYTES:
         return "image/png", data
     data = _save(image, "JPEG", quality=88)
     return "image/jpeg", data if len(data) <= MAX_BYTES else _save(image, "JPEG", quality=60)
+
+
+def _scaled(image: Image.Image) -> tuple[int, int]:
+    scale = min(1, MAX_SIDE / max(image.size))
+    return max(1, round(image.width * scale)), max(1, round(image.height * scale))
+
+
+def _bare(image: Image.Image, data: bytes) -> bool:
+    """Whether the file holds only the picture."""
+    if isinstance(image, JpegImagePlugin.JpegImageFile):
+        # Phones add segments of their own, and append a video to a motion photo.
+        segments = {segment for segment, _ in image.applist}
+        if not segments <= {"APP0", "APP2"} or data.find(b"\xff\xd9") != len(data) - 2:
+            return False
+    return image.info.keys() <= _HARMLESS_INFO
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

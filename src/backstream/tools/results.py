@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -202,8 +202,8 @@ class _Converter:
             with suppress(UnicodeDecodeError):
                 return self.convert(str(value, "utf-8"))
             return self._note(f"{len(value):,} bytes of binary data")
-        if isinstance(value, Mapping) or (isinstance(value, Collection) and hasattr(value, "keys")):
-            keys = self._while_room(value.keys())  # Database rows have keys but are no Mapping.
+        if hasattr(value, "keys") and hasattr(value, "__getitem__"):  # Database rows too.
+            keys = self._while_room(value.keys())
             return {self._key(key): self.convert(value[key]) for key in keys}
         if hasattr(value, "tolist"):  # Arrays, and their scalars.
             return self.convert(value.tolist())

@@ -2,8 +2,12 @@
 
 import json
 import re
-from typing import Any
+import sys
+import typing
+from types import UnionType
+from typing import Any, NotRequired, Required
 
+import typing_extensions
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
@@ -25,10 +29,10 @@ class Shape:
 
     def __init__(self, type: Any) -> None:
         try:
-            self._adapter = TypeAdapter(type)
+            self._adapter = TypeAdapter(portable(type))
             schema = self._adapter.json_schema(schema_generator=_Generator)
-        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
-            cause = re.split(r"\. Set `|\n", error.message)[0].rstrip(".")
+        except (PydanticUserError, PydanticUndefinedAnnotation, NameError) as error:
+            cause = re.split(r"\. Set `|\n", str(error))[0].rstrip(".")
             raise ConfigError(
                 f"The type {getattr(type, '__name__', type)} can't be described as JSON ({cause}):"
                 " use plain types, dataclasses or pydantic models."
@@ -91,6 +95,26 @@ class Shape:
             schema.get("$ref", "").split("/")[-1], schema
         )
         return target
+
+
+def portable(hint: Any, outer: tuple[Any, ...] = ()) -> Any:
+    """`hint` with each `typing.TypedDict` copied to the kind that pydantic takes on Python 3.11."""
+    if sys.version_info >= (3, 12) or hint in outer:
+        return hint
+    if typing.is_typeddict(hint):
+        fields = {}
+        for name, each in typing.get_type_hints(hint, include_extras=True).items():
+            if typing.get_origin(each) not in (Required, NotRequired):
+                each = (Required if name in hint.__required_keys__ else NotRequired)[each]
+            fields[name] = portable(each, (*outer, hint))
+        copy = typing_extensions.TypedDict(hint.__name__, fields)  # type: ignore[misc]
+        copy.__doc__ = hint.__doc__
+        return copy
+    arguments = tuple(portable(each, outer) for each in typing.get_args(hint))
+    if arguments == typing.get_args(hint):
+        return hint
+    origin = typing.Union if isinstance(hint, UnionType) else typing.get_origin(hint)
+    return origin[arguments if len(arguments) > 1 else arguments[0]]
 
 
 def _is_kind(value: Any, kind: str) -> bool:

@@ -15,8 +15,8 @@ from pydantic import ConfigDict, Field, create_model
 from backstream import threads
 from backstream.errors import ConfigError
 from backstream.tools.context import Context
-from backstream.tools.shape import Shape
-from backstream.tools.tool import Tool, ToolOptions
+from backstream.tools.shape import Shape, portable
+from backstream.tools.tool import Tool, ToolOptions, check_options
 
 __all__ = ["Shape", "from_function"]
 
@@ -35,11 +35,7 @@ def from_function(
     if name is None:
         name = getattr(function, "__name__", None) or getattr(origin, "__name__", "")
         name = type(function).__name__ if name == "__call__" else name
-    if unknown := options.keys() - ToolOptions.__annotations__.keys():
-        known = ", ".join(ToolOptions.__annotations__)
-        raise ConfigError(
-            f"Tool {name!r}: there is no option {min(unknown)}=. Choose from {known}."
-        )
+    check_options(f"Tool {name!r}", options)
     summary, notes = _read_docstring(origin)
     try:
         parameters = _parameters(function, origin, bound)
@@ -175,6 +171,6 @@ def _shape(parameters: list[Parameter], notes: dict[str, str]) -> Shape:
             raise ValueError(f"parameter {each.name!r}: {error}") from None
         about = [Field(description=notes[each.name])] if each.name in notes else []
         # Under an alias, since a model can't have a field named `json`, `copy` or `_id`.
-        hint = Annotated[each.annotation, *about, Field(alias=each.name)]  # type: ignore[name-defined]
+        hint = Annotated[portable(each.annotation), *about, Field(alias=each.name)]  # type: ignore[name-defined]
         fields[f"arg_{each.name}"] = hint if each.default is each.empty else (hint, each.default)
     return Shape(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))

@@ -4,7 +4,7 @@ import copy
 import inspect
 import logging
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from backstream import plain, threads
@@ -39,6 +39,13 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     timeout: float | None
     show_sources: bool
+
+
+def check_options(owner: str, options: Iterable[str]) -> None:
+    """Raise `ConfigError` for a name that is not in `ToolOptions`."""
+    known = ToolOptions.__annotations__
+    if unknown := set(options) - known.keys():
+        raise ConfigError(f"{owner} has no option {min(unknown)}=. It has {', '.join(known)}.")
 
 
 class Tool:
