@@ -1,0 +1,17 @@
+"""Every workload, in the order of the report. Each one's docstring heads its table."""
+
+from workloads import cost
+
+WORKLOADS = {
+    workload.__name__.replace("_", "-"): workload
+    for workload in (
+        cost.paced,
+        cost.paced_90,
+        cost.paced_tls,
+        cost.paced_peers,
+        cost.burst,
+        cost.large_input,
+        cost.long_conversation,
+        cost.unpaced_peers,
+    )
+}
