@@ -112,6 +112,17 @@ def test_a_clean_small_image_is_kept_as_it_is():
         }
 
 
+def test_a_wrong_checksum_is_not_passed_on():
+    data = bytearray(saved(Image.new("RGB", (8, 8)), "PNG"))
+    data[-13] ^= 1
+    prepared(bytes(data)).verify()
+
+
+def test_a_photo_with_a_depth_map_is_one_jpeg():
+    photo = Image.new("RGB", (8, 8))
+    assert prepared(saved(photo, "MPO", save_all=True, append_images=[photo])).format == "JPEG"
+
+
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])
 def test_cmyk(format):
     image = prepared(saved(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), format))

@@ -24,7 +24,7 @@ _IMAGE = re.compile(
     rb"|\0...ftyp(hei[cxms]|hev[cx]|m[is]f1|avi[fs])",
     re.DOTALL,
 )
-_PDF = re.compile(rb"\A(\xef\xbb\xbf)?\s*%PDF-|\A.{0,1024}%PDF-\d.*%%EOF\s*\Z", re.DOTALL)
+_PDF = re.compile(rb"(\xef\xbb\xbf)?\s{0,1024}%PDF-")
 _PACKAGES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Office files are zip or, if older, OLE.
 _OFFICE = (
     (r"\.(xls[xmb]?|ods|numbers)$", b"xl/workbook", "a spreadsheet. Save it as CSV or PDF"),
@@ -44,7 +44,7 @@ def prepare(
         from backstream import images
 
         media_type, data = images.prepare(name, data)
-    elif _PDF.match(data):
+    elif _PDF.match(data) or (b"%PDF-" in data[:1024] and b"\nstartxref" in data[-1024:]):
         media_type, data = PDF, _pdf(name, data)
     elif data.startswith(_PACKAGES):
         raise Refused("unsupported_file", f"{name} is {_package(name, data)}, and attach that.")

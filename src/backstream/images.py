@@ -10,7 +10,7 @@ from backstream.errors import ConfigError, Refused
 MAX_SIDE = 2000  # The API's limit once a conversation holds more than 20 images.
 MAX_BYTES = 3_700_000  # Under 5 MB as base64.
 MAX_PIXELS = 64_000_000
-MAX_JPEG_PIXELS = 210_000_000  # Phones reach 200 million, and a JPEG decodes at 1/8 scale.
+MAX_JPEG_PIXELS = 170_000_000  # A JPEG decodes at up to 1/8 scale.
 
 _SENT_AS_IS = ("JPEG", "PNG", "GIF", "WEBP")
 _HARMLESS_INFO = {
@@ -37,9 +37,6 @@ def prepare(name: str, data: bytes) -> tuple[str, bytes]:
 
 
 def _open(name: str, data: bytes) -> Image.Image:
-    if data.startswith(b"\xff\xd8"):  # `Image.open` would take the largest photos for bombs.
-        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-    formats = ["PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]
     if data[4:8] == b"ftyp" and b"avi" not in data[8:32]:
         try:
             from pillow_heif import HeifImageFile
@@ -48,12 +45,12 @@ def _open(name: str, data: bytes) -> Image.Image:
             message = f"{name} is a HEIC photo. Save it as JPEG, and attach that. {cause}"
             raise Refused("unsupported_file", message) from None
         return HeifImageFile(io.BytesIO(data))  # type: ignore[no-untyped-call]
-    return Image.open(io.BytesIO(data), formats=formats)
+    return Image.open(io.BytesIO(data), formats=[*_SENT_AS_IS, "BMP", "TIFF", "AVIF"])
 
 
 def _fit(name: str, image: Image.Image, data: bytes) -> tuple[str, bytes]:
-    kind, (width, height) = image.format, image.size
-    if width * height > (MAX_JPEG_PIXELS if kind == "JPEG" else MAX_PIXELS):
+    kind = "JPEG" if image.format == "MPO" else image.format  # A photo with a depth or HDR map.
+    if image.width * image.height > (MAX_JPEG_PIXELS if kind == "JPEG" else MAX_PIXELS):
         raise _too_many_pixels(name)
     animated = getattr(image, "is_animated", False)
     if kind == "TIFF" and animated:
@@ -83,11 +80,16 @@ def _scaled(image: Image.Image) -> tuple[int, int]:
 
 
 def _bare(image: Image.Image, data: bytes) -> bool:
-    """Whether the file holds only the picture."""
+    """Whether the file is sound, and holds only the picture."""
     if isinstance(image, JpegImagePlugin.JpegImageFile):
         # Phones add segments of their own, and append a video to a motion photo.
         segments = {segment for segment, _ in image.applist}
         if not segments <= {"APP0", "APP2"} or data.find(b"\xff\xd9") != len(data) - 2:
+            return False
+    elif image.format == "PNG":
+        try:  # Pillow ignores wrong checksums when it loads, and other decoders do not.
+            Image.open(io.BytesIO(data)).verify()
+        except (OSError, SyntaxError):
             return False
     return image.info.keys() <= _HARMLESS_INFO
 

@@ -43,7 +43,7 @@ class SearchResult:
 async def to_content(value: object, max_chars: int) -> str | list[dict[str, Any]]:
     """The content of a `tool_result`. Never raises: the tool has run, and Claude must know."""
     parts = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(part, File | SearchResult) for part in parts):
+    if any(issubclass(kind, File | SearchResult) for kind in set(map(type, parts))):
         blocks: list[dict[str, Any]] = await threads.call(_blocks, parts, max_chars)
         return blocks or EMPTY
     if isinstance(value, str | dict | list | None):

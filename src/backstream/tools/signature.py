@@ -171,6 +171,6 @@ def _shape(parameters: list[Parameter], notes: dict[str, str]) -> Shape:
             raise ValueError(f"parameter {each.name!r}: {error}") from None
         about = [Field(description=notes[each.name])] if each.name in notes else []
         # Under an alias, since a model can't have a field named `json`, `copy` or `_id`.
-        hint = Annotated[portable(each.annotation), *about, Field(alias=each.name)]  # type: ignore[name-defined]
+        hint: Any = Annotated[portable(each.annotation), *about, Field(alias=each.name)]
         fields[f"arg_{each.name}"] = hint if each.default is each.empty else (hint, each.default)
     return Shape(create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields))
