@@ -93,7 +93,6 @@ class Claude:
         try:
             async with asyncio.timeout(None) as deadline, contextlib.AsyncExitStack() as stack:
                 response = await self._open(request)
-                del request  # A long history is not kept twice while Claude answers.
                 stack.push_async_callback(response.aclose)
                 receiver.request_id = response.headers.get("request-id")
                 if reader := response.extensions.get(READER):

@@ -108,7 +108,8 @@ class Decoder:
             if run:
                 self._extend(index, kind, run, signals)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise Failure("transient", "malformed_stream", repr(error)) from error
+            if not self.finished:
+                raise Failure("transient", "malformed_stream", repr(error)) from error
         return signals
 
     def _extend(self, index: int, kind: str, run: list[str], signals: list[Signal]) -> None:

@@ -25,7 +25,7 @@ _STATUS_OF_TYPE = {
     "overloaded_error": 529,
 }
 _TOO_LONG = re.compile(r"(prompt|input) is too long|context (window|limit|size|length)", re.I)
-_TOKENS = re.compile(r"(\d+) tokens > (\d+)")
+_TOKENS = re.compile(r"(\d+) (?:tokens|bytes) > (\d+)")
 _NOT_THE_HISTORY = re.compile(
     r"^`?(tools|tool_choice|system|model|max_tokens|temperature|top_[pk]|output_config)\b"
     r"|credit balance|usage limit"

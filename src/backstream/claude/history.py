@@ -124,3 +124,7 @@ class History:
         history = self.closed()
         note = Part.note(self.turn, "Continue, if there is more to do.")
         return replace(history, parts=[*history.parts, note])
+
+    def size(self) -> int:
+        """About how many bytes a request takes."""
+        return len(self.system) + len(self.tools) + sum([part.size for part in self.parts])

@@ -37,6 +37,12 @@ def _plain(part: Part, turn: int) -> Part | None:
     return Part.of(part.role, part.turn, block)
 
 
+def _no_references(part: Part, turn: int) -> Part | None:
+    """Citations and callers point at other blocks, which a repair may have dropped."""
+    refers = b'"citations":' in part.data or b'"tool_id":' in part.data
+    return _plain(part, turn) if refers and part.type in ("text", "tool_use") else part
+
+
 def _no_files(part: Part, turn: int) -> Part | None:
     """Earlier turns lose their attachments, and the images and documents in their results."""
     return _plain(part, turn) if part.turn < turn and part.type in ("file", "tool_result") else part
@@ -63,6 +69,7 @@ def _this_message(part: Part, turn: int) -> Part | None:
 
 _CHANGES: dict[str, Callable[[Part, int], Part | None]] = {
     "thinking": lambda part, turn: part,
+    "references": lambda part, turn: part,
     "plain": _plain,
     "no_files": _no_files,
     "no_results": _no_results,
@@ -83,7 +90,7 @@ def apply(history: History, repair: Repaired) -> History:
         change = _CHANGES[repair.name]
         kept = parts[: repair.start] + _changed(parts[repair.start :], change, history.turn)
     if repair.name != "thinking":  # That one keeps a server call that is still open.
-        kept = _paired(kept)
+        kept = _paired(_changed(kept, _no_references, history.turn))
     last_resort = repair.name == "this_message"  # Even the arguments in a note are suspect.
     repaired = history.with_parts(kept, arguments=not last_resort).without_thinking()
     if repaired.parts and repaired.parts[-1].role == "assistant":
@@ -115,10 +122,13 @@ def for_failure(history: History, failure: Failure) -> Iterator[tuple[Repaired, 
 
 
 def _safer(history: History) -> Iterator[Repaired]:
+    yield Repaired("thinking")
+    yield Repaired("references")
+    yield Repaired("no_files")  # Too many files in all must not cost the one that was just sent.
     # What the API has never accepted is the first suspect. But a rule may also have changed.
-    for name in ("thinking", "plain", "no_results", "words", "this_turn", "this_message"):
+    for name in ("plain", "no_results", "words", "this_turn", "this_message"):
         yield Repaired(name, history.proven)
-    for name in ("no_files", "plain", "no_results", "words"):
+    for name in ("plain", "no_results", "words"):
         yield Repaired(name)
     yield trim(history, 0.5)
     yield Repaired("this_turn")

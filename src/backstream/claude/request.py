@@ -64,9 +64,5 @@ def build(
 def _worth_compacting(history: History, params: Mapping[str, Any]) -> bool:
     if not _COMPACTS.search(params["model"]):
         return False
-    size = len(history.system) + len(history.tools)
-    for part in history.parts:
-        size += part.size
-        if size > _COMPACTION_BYTES or part.type == "compaction":
-            return True
-    return False
+    compacted = (part.type == "compaction" for part in history.parts)
+    return history.size() > _COMPACTION_BYTES or any(compacted)

@@ -1,19 +1,30 @@
 """Where journals are kept: SQLite for one process, PostgreSQL for several."""
 
+import os
+
 from backstream.errors import ConfigError
 from backstream.store.base import Listener, Store
 
+_SQLITE = "sqlite:///"
 DEFAULT_URL = "sqlite:///backstream.db"
+MEMORY_URL = "sqlite:///:memory:"
 
 
 def is_postgres(url: str) -> bool:
     """Tell the two kinds of store URL apart. Raises `ConfigError` for any other."""
     if url.startswith(("postgresql://", "postgres://")):
         return True
-    if url.startswith("sqlite:///") and url != "sqlite:///":
+    if url.startswith(_SQLITE) and url != _SQLITE:
         return False
     # The URL is not quoted: it may hold a password.
     raise ConfigError("store must be a URL such as sqlite:///chat.db or postgresql://host/db.")
+
+
+def canonical(url: str) -> str:
+    """One spelling for each store, whatever the current directory is later."""
+    if is_postgres(url) or url == MEMORY_URL:
+        return url
+    return _SQLITE + os.path.realpath(os.path.expanduser(url.removeprefix(_SQLITE)))
 
 
 async def open_store(url: str, listener: Listener) -> Store:
@@ -26,4 +37,4 @@ async def open_store(url: str, listener: Listener) -> Store:
         return await PostgresStore.open(url, listener)
     from backstream.store.sqlite import SQLiteStore
 
-    return await SQLiteStore.open(url, listener)
+    return SQLiteStore(canonical(url).removeprefix(_SQLITE), listener)

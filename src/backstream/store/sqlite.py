@@ -7,7 +7,6 @@ back. So a batch is written in a few wide statements, and many rows are read as 
 import asyncio
 import contextlib
 import itertools
-import os
 import secrets
 import sqlite3
 import threading
@@ -27,11 +26,6 @@ T = TypeVar("T")
 _KEY = "agent = ? AND user = ? AND id = ?"
 _FILE = "agent = ? AND user = ? AND conversation = ? AND id = ?"
 _ROWS_PER_STATEMENT = 64
-
-
-def path_of(url: str) -> str:
-    path = url.removeprefix("sqlite:///")
-    return path if path == MEMORY else os.path.realpath(os.path.expanduser(path))
 
 
 class _Row(msgspec.Struct, array_like=True):
@@ -127,10 +121,6 @@ class SQLiteStore:
                 _open_files[path] = _Shared(path)
             self._shared = _open_files[path]
             self._shared.nodes[self.node] = self
-
-    @classmethod
-    async def open(cls, url: str, listener: Listener) -> "SQLiteStore":
-        return cls(path_of(url), listener)
 
     async def close(self) -> None:
         with contextlib.suppress(StoreError):

@@ -1,0 +1,85 @@
+"""What a turn is given to work with: an agent's settings, and the place where it runs."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from backstream.conversation.hooks import Hook, HookName
+from backstream.limits import Limits
+from backstream.tools.shape import Shape
+from backstream.tools.tool import Tool, Toolset
+
+if TYPE_CHECKING:
+    from backstream.claude.client import Claude
+
+Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
+
+
+class Slots:
+    """Counts what is in use, under several limits at once."""
+
+    def __init__(self) -> None:
+        self.used = Counter[Hashable]()
+
+    def has_room(self, limits: Mapping[Hashable, float]) -> bool:
+        return all(self.used[name] < limit for name, limit in limits.items())
+
+    def take(self, limits: Mapping[Hashable, float]) -> Callable[..., None]:
+        """Returns the function that gives the slots back."""
+        names = list(limits)
+        self.used.update(names)
+
+        def give_back(*_: object) -> None:
+            for name in names:
+                self.used[name] -= 1
+                if not self.used[name]:
+                    del self.used[name]
+
+        return give_back
+
+
+@dataclass(eq=False, kw_only=True)
+class Setup:
+    """An agent's settings, without its interfaces."""
+
+    name: str
+    params: dict[str, Any]
+    fallback_model: str | None
+    system: Any
+    limits: Limits
+    show_thinking: bool
+    output: Shape | None
+    make_claude: Callable[[], "Claude"]
+    tools: list[Tool | Toolset | dict[str, Any]] = field(default_factory=list)
+    hooks: dict[HookName, list[Hook]] = field(default_factory=lambda: defaultdict(list))
+    slots: Slots = field(default_factory=Slots)
+
+
+@dataclass(eq=False, kw_only=True)
+class Host:
+    """An agent at work: behind one app, in one `agent.stream`, or inside another agent's call."""
+
+    setup: Setup
+    deps: Callable[[str, str], Any] | None
+    claude: Callable[[], Awaitable["Claude"]]
+    spawn: Spawn  # Starts a task that the node owns.
+    one_user: bool = False  # Then there is nobody for per-user limits to protect.
+    parent: "Host | None" = None
+    # draining: no new turn begins. leaving: running turns are handed over.
+    phase: Literal["serving", "draining", "leaving"] = "serving"
+
+    @property
+    def root(self) -> "Host":
+        return self.parent.root if self.parent else self
+
+    def hooks(self, name: HookName) -> list[Hook]:
+        """A sub-agent's usage and calls are its parent's too."""
+        own = self.setup.hooks[name]
+        if self.parent and name in ("on_usage", "on_call"):
+            return list(dict.fromkeys([*own, *self.parent.hooks(name)]))
+        return own
+
+    def shares(self, what: str, user: str, total: int, per_user: int) -> dict[Hashable, float]:
+        return {what: total} if self.root.one_user else {what: total, (what, user): per_user}
