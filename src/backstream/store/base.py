@@ -9,11 +9,16 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from backstream.errors import BackstreamError
+from backstream.errors import BackstreamError, ConfigError
 from backstream.events import Attachment
 
 FORMAT_VERSION = 1
 UNSENT_FILE_S = 86_400
+
+
+def check_version(version: int, store: str) -> None:
+    if version > FORMAT_VERSION:
+        raise ConfigError(f"{store} has format {version}, from a newer Backstream. Upgrade to it.")
 
 
 class Conflict(BackstreamError):
@@ -66,7 +71,7 @@ class Listener(Protocol):
     """Hears other nodes, on the event loop that opened the store."""
 
     def changed(self, key: Key) -> None:
-        """Another node appended to a journal that it did not hold before, or deleted it."""
+        """Another node appended to a journal that it did not hold before, or one was deleted."""
 
     def received(self, payload: bytes) -> None:
         """Another node called `tell`."""
@@ -87,7 +92,8 @@ class Store(Protocol):
 
         Raises `Conflict` unless the journal has this incarnation and length, and no other live
         node holds it. That check is the fence. Repeating an append that did succeed succeeds, so
-        one whose outcome was lost can be tried again.
+        one whose outcome was lost can be tried again. A sub-agent's conversation can be created
+        only while its parent exists.
         """
 
     async def records(self, key: Key, until: int) -> list[bytes]:
@@ -122,8 +128,11 @@ class Store(Protocol):
     def tell(self, node: str, payload: bytes) -> None:
         """Send UTF-8 text of any size to another node. It arrives in order, or not at all."""
 
-    async def has_peers(self) -> bool:
-        """Whether another process is alive to take over this node's turns."""
+    async def has_successor(self, agent: str) -> bool:
+        """Whether another live process asks for this agent's `due` conversations.
+
+        A node that calls this is leaving, and no longer counts as one.
+        """
 
     async def check(self) -> None:
         """Raise `StoreError` unless the store can take writes now."""

@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 _KEY = "agent = ? AND user = ? AND id = ?"
 _FILE = "agent = ? AND user = ? AND conversation = ? AND id = ?"
+_IS_STORED = (
+    "SELECT 1 FROM records WHERE incarnation = ? AND number = ? AND shown IS ? AND record = ?"
+)
 _ROWS_PER_STATEMENT = 64
 
 
@@ -56,17 +59,21 @@ class _Shared:
 
     def append(self, db: sqlite3.Connection, jobs: list[tuple[str, Append]]) -> list[Any]:
         """Each result is a `Conflict`, or whether the node held the conversation before."""
-        rows = _rows(db, [append.key for _, append in jobs])
+        rows = _rows(db, list({key for _, job in jobs for key in (job.key, _root(job.key))}))
         results: list[Any] = []
-        conversations, records, files = [], [], []
+        records: list[tuple[str, int, bytes | None, bytes]] = []
+        conversations, files = [], []
         for node, append in jobs:
             row = rows.get(append.key) or _Row(append.incarnation, 0, 0, node, False, None)
             length, holder = append.start + len(append.entries), self._holder(row)
             if (row.incarnation, row.length, row.writer) == (append.incarnation, length, node):
-                results.append(False)  # A repeat.
+                last = (append.incarnation, length, *reversed(append.entries[-1]))
+                repeat = last in records or db.execute(_IS_STORED, last).fetchall()
+                results.append(False if repeat else Conflict())
                 continue
             at_the_end = (row.incarnation, row.length) == (append.incarnation, append.start)
-            if not at_the_end or holder not in (None, node):
+            orphan = "/" in append.key.conversation and _root(append.key) not in rows
+            if not at_the_end or orphan or holder not in (None, node):
                 results.append(Conflict())
                 continue
             results.append(holder == node)
@@ -249,7 +256,7 @@ class SQLiteStore:
         if other := self._shared.nodes.get(node):
             other._hear(other._listener.received, payload)
 
-    async def has_peers(self) -> bool:
+    async def has_successor(self, agent: str) -> bool:
         return False
 
     async def check(self) -> None:
@@ -286,6 +293,11 @@ class SQLiteStore:
                 return db.execute(statement, parameters).rowcount > 0
 
         return await self._run(write)
+
+
+def _root(key: Key) -> Key:
+    id, nested, _ = key.conversation.partition("/")
+    return key._replace(conversation=id) if nested else key
 
 
 def _wide(rows: Sequence[Sequence[Any]]) -> Iterator[tuple[str, list[Any]]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import filelock
 
 from backstream.errors import ConfigError, StoreError
-from backstream.store.base import FORMAT_VERSION
+from backstream.store.base import FORMAT_VERSION, check_version
 
 MEMORY = ":memory:"
 _APPLICATION_ID = 0x426B5374
@@ -61,8 +61,7 @@ def check_format(connection: sqlite3.Connection, path: str) -> None:
     (version,) = connection.execute("PRAGMA user_version").fetchone()
     if application != _APPLICATION_ID:
         raise ConfigError(f"{path} is not a Backstream store. Give store= a file of its own.")
-    if version > FORMAT_VERSION:
-        raise ConfigError(f"{path} has format {version}, from a newer Backstream. Upgrade to it.")
+    check_version(version, path)
 
 
 class SQLiteFile:
