@@ -1,5 +1,6 @@
 """The client's side of the protocol: public events folded into what a person sees."""
 
+import itertools
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -28,6 +29,13 @@ class Transcript:
     def text(self) -> str:
         """All that Claude said."""
         return "".join(item.text for item in self.items if isinstance(item, e.Text))
+
+    @property
+    def answer(self) -> str:
+        """What Claude said after its last step."""
+        steps = e.User | e.Activity | e.Card
+        last = itertools.takewhile(lambda item: not isinstance(item, steps), reversed(self.items))
+        return "".join(item.text for item in reversed(list(last)) if isinstance(item, e.Text))
 
     def apply(self, event: e.Event) -> None:
         match event:

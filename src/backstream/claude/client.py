@@ -81,6 +81,7 @@ class Claude:
         loop = asyncio.get_running_loop()
         heard = loop.time()
         whole = False
+        timer: asyncio.TimerHandle
 
         def watch() -> None:  # One coarse timer, since a timeout around each read costs more.
             nonlocal timer

@@ -63,7 +63,9 @@ class Failure(BackstreamError):
         kind: Kind = "permanent"
         if "enforced_spend_limit_reached" in str(error):
             pass
-        elif advice == "true" or (advice != "false" and (status in (408, 409, 429) or status >= 500)):
+        elif advice == "true" or (
+            advice != "false" and (status in (408, 409, 429) or status >= 500)
+        ):
             kind = "transient"
         elif status == 413 or (status == 400 and _TOO_LONG.search(detail)):
             kind = "too_long"

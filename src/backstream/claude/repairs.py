@@ -98,7 +98,9 @@ def apply(history: History, repair: Repaired) -> History:
     return repaired
 
 
-def _changed(parts: list[Part], change: Callable[[Part, int], Part | None], turn: int) -> list[Part]:
+def _changed(
+    parts: list[Part], change: Callable[[Part, int], Part | None], turn: int
+) -> list[Part]:
     return [changed for part in parts if (changed := change(part, turn))]
 
 

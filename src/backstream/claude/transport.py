@@ -36,7 +36,9 @@ class Transport(httpx2.AsyncBaseTransport):
         )
         return httpx2.Response(
             response.status,
-            headers=[item for item in response.raw_headers if item[0].lower() != b"content-encoding"],
+            headers=[
+                item for item in response.raw_headers if item[0].lower() != b"content-encoding"
+            ],
             stream=_Body(response),
             extensions={READER: response.content},
         )

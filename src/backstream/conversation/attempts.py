@@ -149,7 +149,9 @@ class Attempts:
         self._failures += 1
         wait_s = failure.wait_s
         if wait_s is None:
-            wait_s = limits.retry_base_s * min(2 ** (self._failures - 1), 16) * random.uniform(0.75, 1)
+            wait_s = (
+                limits.retry_base_s * min(2 ** (self._failures - 1), 16) * random.uniform(0.75, 1)
+            )
             if self._failures == 1 and failure.type == "connection_error":
                 wait_s = 0  # Most often a kept-alive connection that the other side had closed.
         if self._failures >= limits.max_attempts or wait_s > limits.max_retry_wait_s:

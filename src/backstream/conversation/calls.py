@@ -75,7 +75,9 @@ async def _admit(run: Run, execution: Execution) -> bool:
         await execution.finish("failed", call.problem)
     elif approval and approval.answered and approval.answered.declined:
         await execution.finish("denied", approval.answered.declined)
-    elif run.turn.stopping or (call.started and not (call.started.repeatable and execution.repeatable)):
+    elif run.turn.stopping or (
+        call.started and not (call.started.repeatable and execution.repeatable)
+    ):
         await _close(execution)
     elif approval and not approval.answered and time.time() >= approval.asked.expires:
         await execution.finish("denied", _EXPIRED)

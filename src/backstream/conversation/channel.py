@@ -103,7 +103,9 @@ class CallChannel:
         while True:
             # With its words in the key, an old answer is never taken for another question's.
             key = f"q{next(self._asks)}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
-            answer = await self.question(key, "question", label, Ask("", shape.schema), shape.schema)
+            answer = await self.question(
+                key, "question", label, Ask("", shape.schema), shape.schema
+            )
             if answer.declined is not None:
                 raise ToolError("The person declined to answer.")
             try:
@@ -131,7 +133,9 @@ class CallChannel:
             if self.stopping:
                 raise Interrupted("The turn was stopped before the person answered.")
             expires = time.time() + (expiry_s or run.limits.approval_expiry_s)
-            self._commit(r.Asked(id, self.call.id, kind, label, expires, ask and replace(ask, id=id), schema))
+            self._commit(
+                r.Asked(id, self.call.id, kind, label, expires, ask and replace(ask, id=id), schema)
+            )
         question = run.turn.questions[id]
         self._count_open(+1)
         try:

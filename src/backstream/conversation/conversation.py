@@ -19,6 +19,7 @@ from backstream.conversation.host import Host
 from backstream.conversation.journal import CANNOT_SAVE, Journal
 from backstream.conversation.relay import Mirror, Relay
 from backstream.conversation.run import Run
+from backstream.conversation.state import State
 from backstream.conversation.turn import take_turn
 from backstream.errors import Refused, StoreError
 from backstream.store.base import Conflict, Head, Key, Store
@@ -27,11 +28,17 @@ log = logging.getLogger(__name__)
 
 _FORWARD_S = 45  # Longer than a takeover takes.
 _IDLE_S = 120
+NOW = "now"
 
 
 class Conversation:
     def __init__(
-        self, key: Key, store: Store, relay: Relay, host: Host, on_unused: Callable[["Conversation"], None]
+        self,
+        key: Key,
+        store: Store,
+        relay: Relay,
+        host: Host,
+        on_unused: Callable[["Conversation"], None],
     ) -> None:
         self.key = key
         self.host = host  # The last to use it.
@@ -68,12 +75,18 @@ class Conversation:
     # Viewers
 
     async def watch(self, after: str | None, max_backlog: float | None = None) -> Viewer:
-        """Raises `StoreError`. Close the viewer before leaving `in_use`."""
+        """Follow from a cursor, or from `NOW`. Raises `StoreError`.
+
+        Close the viewer before leaving `in_use`.
+        """
         incarnation, position = parse_cursor(after)
         # Another node may have given out that cursor before this one heard of it.
-        ahead = incarnation and (incarnation != self.feed.incarnation or position > self.feed.position)
+        ahead = incarnation and (
+            incarnation != self.feed.incarnation or position > self.feed.position
+        )
         if self._stale or ahead or (self._holder and not self._mirror):
             await self.refresh()
+        after = self.feed.cursor if after == NOW else after
         viewer = Viewer(self.feed, after, max_backlog or self.host.setup.limits.max_viewer_backlog)
         self._start_mirror()
         return viewer
@@ -87,6 +100,20 @@ class Conversation:
             return viewer
         viewer.close()
         return None
+
+    async def state(self) -> State:
+        """The private state, to read and not to keep. Raises `StoreError`."""
+        async with self._lock:
+            while not self.worker or not self.journal:
+                await self._catch_up()
+                if journal := self.journal or await self._load():
+                    return journal.state
+            return self.journal.state
+
+    @property
+    def attended(self) -> bool:
+        """Whether some node was working on it, when this one last looked."""
+        return bool(self.worker or self._holder)
 
     # Commands
 
@@ -134,11 +161,14 @@ class Conversation:
                 raise Refused("unavailable", CANNOT_SAVE) from error
         return True
 
+    async def file(self, id: str) -> e.Attachment | None:
+        return await self._store.file(self.key, id) if id.isalnum() else None
+
     async def _files(self, command: c.Command | None) -> list[e.Attachment]:
         ids = dict.fromkeys(getattr(command, "attachments", None) or ())
         if len(ids) > (limit := self.host.setup.limits.max_files_per_message):
             raise Refused("too_large", f"A message can have {limit} files at most.")
-        files = [file for id in ids if "\0" not in id and (file := await self._store.file(self.key, id))]
+        files = [file for id in ids if (file := await self.file(id))]
         if len(files) < len(ids):
             raise Refused("not_found", "An attachment is no longer stored. Please attach it again.")
         return files
@@ -185,6 +215,7 @@ class Conversation:
                     self._run = Run(self._hosts.pop(turn.message.id, self.host), journal, turn)
                     self._notice_stop()
                     await take_turn(self._run)
+                    self._run.over.set()
                     self._run = None
                 else:
                     journal.add(r.Began(next(iter(state.queue))))
@@ -198,11 +229,18 @@ class Conversation:
 
     def _rest(self, worker: asyncio.Task[None] | None) -> None:
         if worker is self.worker:
+            if self._run:
+                self._run.over.set()
             self.worker = self._run = None
             self._hosts.clear()
             while self._lent:
                 self._lent.pop().finish()
             self._forget_if_unused()
+
+    async def settled(self, turn: str) -> None:
+        """Wait until this node has finished with a turn, and its hooks have run."""
+        if self._run and self._run.turn.message.id == turn:
+            await self._run.over.wait()
 
     def interrupt(self) -> None:
         """Make the running turn notice that the node is leaving."""
@@ -266,8 +304,8 @@ class Conversation:
         if self._stale or self._holder:
             self.refresh_soon(distrust_mirror=bool(self._mirror and not self._mirror.heard))
         elif (journal := self.journal) and not (self.worker or journal.writing):
-            if time.time() - journal.state.updated > _IDLE_S:
-                self.journal = None
+            idle = time.time() - journal.state.updated > _IDLE_S
+            self.journal = None if idle else journal
 
     async def _catch_up(self) -> None:
         try:
@@ -284,7 +322,9 @@ class Conversation:
             self._stale = True
             raise
         mirror = self._mirror
-        mirrored = mirror and mirror.holder == self._holder and head and head.shown <= self.feed.position
+        mirrored = (
+            mirror and mirror.holder == self._holder and head and head.shown <= self.feed.position
+        )
         if not (self.worker or mirrored):
             self._stop_mirror()
             queue = self.journal.state.queue.values() if self.journal else ()
@@ -302,7 +342,9 @@ class Conversation:
                 continue
             self._stale = False  # Before the read, so that a notice during it is not lost.
             head = await self._store.head(self.key)
-            if journal is self.journal and not (journal and (journal.writing or journal.length != length)):
+            if journal is self.journal and not (
+                journal and (journal.writing or journal.length != length)
+            ):
                 return head
 
     async def _load(self) -> Journal | None:

@@ -49,7 +49,9 @@ class Execution:
         )
         shares["tool", self.call.name] = limits.max_running_calls_per_tool
         if not self._rerun and not run.setup.slots.has_room(shares):
-            log.warning("Refused a call of %r for %r: too many are running", self.call.name, run.key)
+            log.warning(
+                "Refused a call of %r for %r: too many are running", self.call.name, run.key
+            )
             await self.finish("failed", _BUSY)
             return False
         self._give_back = run.setup.slots.take(shares)
@@ -67,7 +69,8 @@ class Execution:
         assert self.tool and self._give_back
         run = self._run
         if run.turn.stopping and not self._rerun:
-            return await self.finish("stopped", NOT_RUN)
+            await self.finish("stopped", NOT_RUN)
+            return
         timeout_s = self.tool.timeout or run.limits.tool_timeout_s
         channel = CallChannel(run, self.call)
         self.tell("running")
@@ -94,7 +97,9 @@ class Execution:
 
     async def _invoke(self, tool: Tool, channel: CallChannel) -> Content | BaseException:
         try:
-            value = await tool.invoke(self.arguments, dataclasses.replace(self._ctx, channel=channel))
+            value = await tool.invoke(
+                self.arguments, dataclasses.replace(self._ctx, channel=channel)
+            )
             return await results.to_content(value, self._run.limits.max_result_chars)
         except (Exception, SystemExit) as error:
             return error

@@ -109,7 +109,8 @@ class Feed:
             return
         deleted = self.incarnation not in (None, incarnation) or position < self.position
         self.incarnation, self.position = incarnation, position
-        for event in (e.Rewind(), *queue):
+        self._remember(e.Rewind())
+        for event in queue:
             self._remember(event)
         for viewer in self.viewers:
             viewer.fall_behind(deleted=deleted)
@@ -199,4 +200,5 @@ class Viewer:
 
 def _text_joined(events: list[e.Event]) -> Iterable[e.Event]:
     for kind, group in itertools.groupby(events, type):
-        yield from compact(group) if kind is e.Text else group
+        run = list(group)
+        yield from compact(run) if kind is e.Text else run

@@ -1,6 +1,7 @@
 """What a turn is given to work with: an agent's settings, and the place where it runs."""
 
 import asyncio
+import secrets
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -8,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from backstream.conversation.hooks import Hook, HookName
 from backstream.limits import Limits
-from backstream.tools.shape import Shape
 from backstream.tools.tool import Tool, Toolset
 
 if TYPE_CHECKING:
     from backstream.claude.client import Claude
 
+DepsFunction = Callable[[str, str], Any]
 Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 
 
@@ -22,6 +23,11 @@ class Slots:
 
     def __init__(self) -> None:
         self.used = Counter[Hashable]()
+
+    @staticmethod
+    def shares(what: str, user: str | None, total: int, per_user: int) -> dict[Hashable, float]:
+        """With no `user` there is only one, and nobody for a per-user limit to protect."""
+        return {what: total} if user is None else {what: total, (what, user): per_user}
 
     def has_room(self, limits: Mapping[Hashable, float]) -> bool:
         return all(self.used[name] < limit for name, limit in limits.items())
@@ -50,10 +56,13 @@ class Setup:
     system: Any
     limits: Limits
     show_thinking: bool
-    output: Shape | None
+    output: Callable[[dict[str, Any]], Any] | None  # Makes the result from its tool's input.
     make_claude: Callable[[], "Claude"]
     tools: list[Tool | Toolset | dict[str, Any]] = field(default_factory=list)
     hooks: dict[HookName, list[Hook]] = field(default_factory=lambda: defaultdict(list))
+    unique_name: str = field(
+        default_factory=lambda: secrets.token_hex(8)
+    )  # For the shared memory store.
     slots: Slots = field(default_factory=Slots)
 
 
@@ -62,10 +71,10 @@ class Host:
     """An agent at work: behind one app, in one `agent.stream`, or inside another agent's call."""
 
     setup: Setup
-    deps: Callable[[str, str], Any] | None
+    deps: DepsFunction | None
     claude: Callable[[], Awaitable["Claude"]]
     spawn: Spawn  # Starts a task that the node owns.
-    one_user: bool = False  # Then there is nobody for per-user limits to protect.
+    one_user: bool = False
     parent: "Host | None" = None
     # draining: no new turn begins. leaving: running turns are handed over.
     phase: Literal["serving", "draining", "leaving"] = "serving"
@@ -82,4 +91,4 @@ class Host:
         return own
 
     def shares(self, what: str, user: str, total: int, per_user: int) -> dict[Hashable, float]:
-        return {what: total} if self.root.one_user else {what: total, (what, user): per_user}
+        return Slots.shares(what, None if self.root.one_user else user, total, per_user)

@@ -42,7 +42,9 @@ class Journal:
         for record in records:
             self.state.apply(r.decode(record))
         # Time comes first, so that new conversations are neighbours in the store's index.
-        self.incarnation = head.incarnation if head else f"{int(time.time()):x}{secrets.token_hex(6)}"
+        self.incarnation = (
+            head.incarnation if head else f"{int(time.time()):x}{secrets.token_hex(6)}"
+        )
         self.length = self._added = len(records)
         self.files: dict[str, bytes] = {}  # Attachments as encoded blocks, by id.
         self.holding = False
@@ -144,7 +146,7 @@ class Journal:
         self.feed.publish(*events)
 
     async def _append(self, append: Append) -> None:
-        """New work fails at once. A running turn waits an outage out, to keep its tools' results."""
+        """New work fails at once. A running turn waits an outage out, to keep its results."""
         waited, pause = 0.0, 0.05
         while not self.error:
             try:

@@ -19,6 +19,7 @@ class Node:
 
     def __init__(self) -> None:
         self.conversations: dict[Key, Conversation] = {}
+        self.closed = False
         self.tasks: set[asyncio.Task[Any]] = set()
 
     @classmethod
@@ -46,6 +47,7 @@ class Node:
 
     async def close(self) -> None:
         """End all work here, as a crash would."""
+        self.closed = True
         for _ in range(3):  # Cancelling one task can start another, and a thread's ignores one.
             if self.tasks:
                 for task in self.tasks:

@@ -44,9 +44,10 @@ async def join_steering(run: Run) -> None:
 
 
 async def _find_deps(run: Run) -> None:
-    if run.host.deps:
-        ctx = run.ctx
-        deps = await within(run.limits.hook_timeout_s, run.host.deps, ctx.user, ctx.conversation)
+    ctx, deps = run.ctx, run.host.deps
+    if callable(deps):
+        deps = await within(run.limits.hook_timeout_s, deps, ctx.user, ctx.conversation)
+    if deps is not None:
         run.ctx = dataclasses.replace(ctx, deps=deps)
 
 
@@ -72,7 +73,9 @@ async def _find_tools(run: Run) -> list[dict[str, Any]]:
             continue
         for tool in [entry] if isinstance(entry, Tool) else await entry.tools():
             if tool is not entry and (tool.name in own or tool.name in run.tools):
-                log.warning("Two tools are named %r. The one from %r is left out.", tool.name, entry)
+                log.warning(
+                    "Two tools are named %r. The one from %r is left out.", tool.name, entry
+                )
             elif await tool.is_enabled(run.ctx):
                 run.tools[tool.name] = tool
                 definitions.append(tool.definition)

@@ -7,9 +7,9 @@ gap is thrown away and asked for again, so none of this needs to be durable.
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import msgspec
 
@@ -150,7 +150,9 @@ class Relay:
             if conversation and (viewer := await conversation.lend_viewer(watch.after)):
                 with contextlib.closing(viewer):
                     async for events in viewer.batches():
-                        self._tell(watch.sender, _Events(watch.token, self._store.node, number, events))
+                        self._tell(
+                            watch.sender, _Events(watch.token, self._store.node, number, events)
+                        )
                         number += 1
         self._tell(watch.sender, _Events(watch.token, self._store.node, number, None))
 

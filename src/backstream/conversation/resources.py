@@ -32,6 +32,7 @@ _by_loop: dict[asyncio.AbstractEventLoop, "Resources"] = {}
 
 class Resources:
     def __init__(self) -> None:
+        self.preparing_files = asyncio.Semaphore(2)  # A decoded photo takes hundreds of megabytes.
         self._nodes: dict[str, Node] = {}
         self._seats: dict[Seat, int] = {}
         self._claudes: dict[Setup, Claude] = {}

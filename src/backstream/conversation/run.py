@@ -37,6 +37,7 @@ class Run:
         self.hooks = HookQueue(self.limits.hook_timeout_s)
         self.verdict: Ended | None = None  # An ending that the journal does not already imply.
         self.interrupted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.over = asyncio.Event()  # Set once its hooks have run too.
         self._scope: asyncio.Timeout | None = None
 
     @property

@@ -7,16 +7,17 @@ import functools
 import logging
 import re
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from backstream import files, threads
 from backstream.conversation.conversation import Conversation
-from backstream.conversation.host import Host, Setup
+from backstream.conversation.host import DepsFunction, Host, Setup
 from backstream.conversation.node import Node
 from backstream.conversation.resources import Resources, Seat
 from backstream.errors import Refused, StoreError
+from backstream.events import Attachment
 from backstream.store import canonical
 from backstream.store.base import Key
 
@@ -44,7 +45,7 @@ class Service(Host):
         cls,
         setup: Setup,
         url: str,
-        deps: Callable[[str, str], Any] | None,
+        deps: DepsFunction | None,
         *,
         one_user: bool,
         name: str | None = None,
@@ -84,6 +85,15 @@ class Service(Host):
 
     def conversation(self, key: Key) -> AbstractContextManager[Conversation]:
         return self.node.conversation(key, self).in_use()
+
+    async def attach(self, key: Key, name: str, data: bytes) -> Attachment:
+        """Store a file for a message to come. Raises `Refused` if Claude could not read it."""
+        if len(data) > (limit := self.setup.limits.max_file_bytes):
+            raise Refused("too_large", f"The file is too large: the limit is {limit:,} bytes.")
+        async with self.resources.preparing_files:
+            prepared: tuple[Attachment, bytes] = await threads.call(files.prepare, name, data)
+        await self.node.store.put_file(key, *prepared)
+        return prepared[0]
 
     async def delete(self, user: str, conversation: str | None) -> None:
         """Remove one conversation, or all of a user's. A turn that is running ends."""
@@ -133,6 +143,8 @@ class Service(Host):
     async def drain(self) -> None:
         """Let turns finish, or hand them over: to another node at once, or to the next start."""
         limits = self.setup.limits
+        if self.phase != "serving":
+            return
         self.phase = "draining"
         if self.sweeper:
             self.sweeper.cancel()

@@ -55,7 +55,6 @@ class Turn:
     stopping: bool = False
     crashes: int = 0
     too_old: bool = False
-    output: dict[str, Any] | None = None
     ended: r.Ended | None = None
 
     def open_calls(self) -> list[Call]:
@@ -75,6 +74,7 @@ class State:
         self.places: dict[str, int] = {}  # For each turn in the transcript, where an edit cuts.
         self.call_ids: set[str] = set()
         self.sources: dict[str, Source] = {}
+        self.outputs: dict[str, dict[str, Any]] = {}  # Structured results, by turn.
         self.latest: Turn | None = None
         self.paused_until: float | None = None
         self.updated = 0.0
@@ -193,7 +193,7 @@ class State:
         if record.show_sources and isinstance(record.content, list):
             self.sources |= sources.offered(record.content)
         if call.name == OUTPUT_TOOL and record.state == "done":
-            turn.output = call.input
+            self.outputs[turn.message.id] = call.input
         results = [other.finished for other in turn.calls.values() if other.finished]
         if len(results) == len(turn.calls):  # They go back together, in call order.
             self.history.add("user", map(_result_block, results))

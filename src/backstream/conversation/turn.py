@@ -13,11 +13,12 @@ from backstream.conversation.hooks import TurnEnd
 from backstream.conversation.prepare import join_steering, prepare
 from backstream.conversation.run import FAILED, Run
 from backstream.conversation.state import OUTPUT_TOOL, PAUSES
+from backstream.events import Reason
 
 log = logging.getLogger(__name__)
 
 _TOO_LONG = "The answer reached its length limit."
-_ENDINGS: dict[str, tuple[r.Reason, str | None]] = {
+_ENDINGS: dict[str, tuple[Reason, str | None]] = {
     "end_turn": ("complete", None),
     "stop_sequence": ("complete", None),
     "max_tokens": ("length", _TOO_LONG),
@@ -83,7 +84,7 @@ def _ending(run: Run) -> r.Ended | None:
         return None
     if turn.stopping:
         return r.Ended("stopped")
-    if run.setup.output and turn.output is not None:
+    if run.setup.output and turn.message.id in run.state.outputs:
         return r.Ended("complete")
     if reason == "tool_use" and not turn.calls:
         reason = "end_turn"
@@ -103,6 +104,6 @@ async def _end(run: Run, ending: r.Ended) -> None:
     run.journal.add(ending)
     await run.journal.commit()
     if run.host.hooks("on_turn_end"):
-        shape, output = run.setup.output, run.turn.output
-        result = shape.validate(output) if shape and output is not None else None
+        convert, output = run.setup.output, run.state.outputs.get(run.turn.message.id)
+        result = convert(output) if convert and output is not None else None
         run.tell("on_turn_end", TurnEnd(run.turn.message.id, ending.reason, ending.message, result))

@@ -1,0 +1,62 @@
+"""uvicorn, on the fastest measured settings, with recovery at boot and a drain at shutdown."""
+
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+
+from backstream.server.app import App
+from backstream.server.backend import Backend
+
+_GOODBYE_S = 2
+
+
+def serve(app: Any, sock: socket.socket) -> None:
+    """Serve any ASGI app until a signal comes. Raises `ConfigError` or `StoreError`."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    backends = list(backends_in(app))
+    largest_frame = max([16 * 2**20, *(2 * each.limits.max_frame_bytes for each in backends)])
+    config = uvicorn.Config(
+        app,
+        ws="websockets-sansio",
+        ws_per_message_deflate=False,
+        ws_max_size=largest_frame,
+        log_level="warning",
+        backlog=4096,
+        timeout_graceful_shutdown=_GOODBYE_S,
+    )
+    _Server(config, backends).run([sock])
+
+
+def backends_in(app: Any) -> Iterator[Backend]:
+    """Of an app of ours, or of those mounted in another, which get no lifespan."""
+    if isinstance(app, App):
+        yield app.backend
+    for route in getattr(app, "routes", ()):
+        yield from backends_in(getattr(route, "app", None))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, backends: list[Backend]) -> None:
+        super().__init__(config)
+        self._backends = backends
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        for backend in self._backends:  # Inside the lifespan, a mistake would get a traceback.
+            await (await backend.open()).claude()
+        await super().startup(sockets)
+        for backend in self._backends:  # Only now, since tools may need what a lifespan sets up.
+            await backend.service()
+        gc.collect()
+        gc.freeze()  # Full collections would walk all that was imported, and delay text.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Before uvicorn closes the sockets, so that people see their answers finish.
+        await asyncio.gather(*(backend.drain() for backend in self._backends))
+        await super().shutdown(sockets)
+        for backend in self._backends:
+            await backend.close()

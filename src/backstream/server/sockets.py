@@ -1,0 +1,73 @@
+"""What WebSocket routes share: the handshake, and the close code for each way to end."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from starlette.requests import HTTPConnection
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocketDisconnect
+
+from backstream.conversation.feed import Deleted
+from backstream.errors import BackstreamError, ConfigError, Refused
+from backstream.server.access import Gate
+
+log = logging.getLogger(__name__)
+
+_SUBPROTOCOL = "backstream"
+_CLOSE_CODES = {"bad_request": 4400, "unauthorized": 4401, "rate_limited": 4429}
+_DELETED, _TRY_LATER = 4410, 1013
+_CLOSING_S = 1
+
+
+class Socket:
+    """An accepted socket of a known user. It speaks bare ASGI, since each layer costs per delta."""
+
+    def __init__(self, connection: HTTPConnection, user: str, receive: Receive, send: Send) -> None:
+        self.connection = connection
+        self.user = user
+        self._receive = receive
+        self._send = send
+
+    def send(self, frame: bytes) -> Awaitable[None]:
+        return self._send({"type": "websocket.send", "text": frame.decode()})
+
+    async def frames(self) -> AsyncIterator[bytes]:
+        """Ends when the client has gone."""
+        while (message := await self._receive())["type"] == "websocket.receive":
+            text = message.get("text")
+            yield message.get("bytes") or b"" if text is None else text.encode()
+
+
+class SocketEndpoint:
+    def __init__(self, gate: Gate, handler: Callable[[Socket], Awaitable[None]]) -> None:
+        self._gate = gate
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        # This is how a server says that the client has gone.
+        with contextlib.suppress(OSError, WebSocketDisconnect):
+            try:
+                await self._serve(HTTPConnection(scope), receive, send)
+            except BackstreamError as error:
+                if isinstance(error, ConfigError):
+                    log.error("%s", error)
+                code, reason = _DELETED if isinstance(error, Deleted) else _TRY_LATER, ""
+                if isinstance(error, Refused):
+                    code, reason = _CLOSE_CODES.get(error.code, code), error.message[:120]
+                async with asyncio.timeout(_CLOSING_S):  # A stalled client takes no close frame.
+                    await send({"type": "websocket.close", "code": code, "reason": reason})
+
+    async def _serve(self, connection: HTTPConnection, receive: Receive, send: Send) -> None:
+        offered = _SUBPROTOCOL in connection.scope.get("subprotocols", ())
+        accept = {"type": "websocket.accept", "subprotocol": _SUBPROTOCOL if offered else None}
+        try:
+            user = await self._gate.admit(connection)
+        except Refused as refusal:
+            if refusal.code != "forbidden":  # A page can read a close code, but not a status.
+                await send(accept)
+            raise
+        await send(accept)
+        await self._handler(Socket(connection, user, receive, send))

@@ -1,0 +1,86 @@
+"""One client's stay in one conversation, whatever its protocol."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from starlette.requests import HTTPConnection
+
+from backstream import events as e
+from backstream.commands import Command
+from backstream.conversation.conversation import Conversation
+from backstream.conversation.feed import Viewer
+from backstream.conversation.service import Service
+from backstream.errors import BackstreamError, Refused
+from backstream.server.access import Gate
+
+
+class Stalled(BackstreamError):
+    """The client has stopped reading."""
+
+
+class Visit:
+    def __init__(
+        self, gate: Gate, connection: HTTPConnection, service: Service, conversation: Conversation
+    ) -> None:
+        self.conversation = conversation
+        self.user = conversation.key.user
+        self.limits = service.setup.limits
+        self.service = service
+        self._gate = gate
+        self._connection = connection
+        self._writing_since: float | None = None
+
+    async def submit(self, command: Command) -> None:
+        """Returns once the command's effect is durable. Raises `Refused`."""
+        self._gate.spend(self.user, "commands")
+        await self.conversation.submit(command, self.service)
+
+    async def stream(
+        self,
+        viewer: Viewer,
+        write: Callable[[list[e.Event]], Awaitable[bool | None]],
+        read: Coroutine[Any, Any, None],
+    ) -> None:
+        """Give events and heartbeats to `write`, until it returns True or `read` ends.
+
+        Raises `Refused` if `auth` no longer agrees, `Stalled`, `Deleted` or `StoreError`.
+        """
+        work = (self._write(viewer, write), self._watch_over(viewer), read)
+        tasks = [asyncio.create_task(each) for each in work]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    async def _write(
+        self, viewer: Viewer, write: Callable[[list[e.Event]], Awaitable[bool | None]]
+    ) -> None:
+        async with contextlib.aclosing(viewer.batches()) as batches:
+            async for events in batches:
+                self._writing_since = time.monotonic()
+                if await write(events):
+                    return
+                self._writing_since = None
+
+    async def _watch_over(self, viewer: Viewer) -> None:
+        limits, checked = self.limits, time.monotonic()
+        while True:
+            await asyncio.sleep(
+                min(limits.heartbeat_s, limits.auth_recheck_s, limits.send_timeout_s)
+            )
+            now = time.monotonic()
+            if self._writing_since and now - self._writing_since > limits.send_timeout_s:
+                raise Stalled
+            viewer.push(e.Ping())
+            if now - checked >= limits.auth_recheck_s:
+                checked = now
+                if await self._gate.identify(self._connection) != self.user:
+                    raise Refused("unauthorized", "Please sign in again.")

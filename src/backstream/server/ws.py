@@ -1,0 +1,45 @@
+"""`/ws`: the native protocol, with one frame for each command and each event."""
+
+import contextlib
+import functools
+import secrets
+
+import msgspec
+from starlette.routing import BaseRoute, WebSocketRoute
+
+from backstream import commands
+from backstream import events as e
+from backstream.errors import Refused
+from backstream.server.backend import Backend
+from backstream.server.sockets import Socket, SocketEndpoint
+from backstream.server.visit import Visit
+
+_encode = msgspec.json.Encoder().encode
+
+
+def routes(backend: Backend) -> list[BaseRoute]:
+    return [WebSocketRoute("/ws", SocketEndpoint(backend.gate, functools.partial(_serve, backend)))]
+
+
+async def _serve(backend: Backend, socket: Socket) -> None:
+    async def write(events: list[e.Event]) -> None:
+        for event in events:
+            await socket.send(_encode(event))
+
+    query, limits = socket.connection.query_params, backend.limits
+    id = query.get("conversation") or secrets.token_urlsafe(16)
+    async with backend.visit(socket.connection, socket.user, id) as visit:
+        with contextlib.closing(await visit.conversation.watch(query.get("after"))) as viewer:
+            await write([e.Hello(id, viewer.resumed, limits.heartbeat_s, limits.max_frame_bytes)])
+            await visit.stream(viewer, write, _read(socket, visit))
+
+
+async def _read(socket: Socket, visit: Visit) -> None:
+    async for frame in socket.frames():
+        id = None
+        try:
+            command = commands.parse(frame, visit.limits.max_frame_bytes)
+            id = getattr(command, "id", None)
+            await visit.submit(command)
+        except Refused as refusal:
+            await socket.send(_encode(e.Error(refusal.code, refusal.message, refusal.id or id)))
