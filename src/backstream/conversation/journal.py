@@ -147,7 +147,7 @@ class Journal:
 
     async def _append(self, append: Append) -> None:
         """New work fails at once. A running turn waits an outage out, to keep its results."""
-        waited, pause = 0.0, 0.05
+        began, pause, told = time.monotonic(), 0.05, False
         while not self.error:
             try:
                 await self.feed.store.append(append)
@@ -156,13 +156,15 @@ class Journal:
             except StoreError as error:
                 if not self.failing:
                     log.error("The store failed for %r: %s", append.key, error)
+                waited = time.monotonic() - began
                 if not self.holding or waited >= self._limits.store_outage_s:
                     raise
             self.failing = True
-            if waited < _PATIENCE_S <= waited + pause:
+            if waited >= _PATIENCE_S and not told:
+                told = True
                 self.feed.publish(e.Error("busy", CANNOT_SAVE))
             await asyncio.sleep(pause)
-            waited, pause = waited + pause, min(2 * pause, 1)
+            pause = min(2 * pause, 1)
 
 
 def _title(message: r.Accepted) -> str:

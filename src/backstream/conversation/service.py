@@ -150,7 +150,7 @@ class Service(Host):
             self.sweeper.cancel()
             await asyncio.wait([self.sweeper])
         with contextlib.suppress(StoreError):
-            if not await self.node.store.has_peers():
+            if not await self.node.store.has_successor(self.seat.name):
                 await self._wait_for_turns(limits.drain_s)
         self.phase = "leaving"
         for conversation in self._mine():
