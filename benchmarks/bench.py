@@ -14,7 +14,7 @@ from clients import Client, Reply
 from processes import OURS, Kind, Server
 from profiler import Profiler
 from results import Bound, Figure, Result
-from script import Script
+from script import QUICK, Script
 
 T = TypeVar("T")
 Targets = dict[str, tuple[Bound, Bound | None]]  # A Must and a Goal, by the server's name.
@@ -26,6 +26,7 @@ class Load:
     conversations: int = 1
     turns: int = 1
     ramp_s: float = 0  # The conversations begin evenly over this time.
+    gate: asyncio.Event | None = None  # Claude ends no turn until it is set.
 
 
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
@@ -34,9 +35,17 @@ async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
     return [task.result() for task in tasks]
 
 
+async def until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.05)
+
+
+def p99_ms(seconds: Iterable[float]) -> float:
+    return statistics.quantiles(seconds, n=100)[-1] * 1000
+
+
 def p99_delay_ms(replies: Iterable[Reply]) -> float:
-    delays = [delay for reply in replies for delay in reply.delays()]
-    return statistics.quantiles(delays, n=100)[-1] * 1000
+    return p99_ms(delay for reply in replies for delay in reply.delays())
 
 
 class Bench(AsyncExitStack):
@@ -82,10 +91,9 @@ class Bench(AsyncExitStack):
         self.servers.append(server)
         self.callback(server.kill)
         await server.start()
-        # Node's compiler needs much more than Python's imports do.
-        await self.drive(
-            server, Load(Script(500), 16) if "node" in kind.command else Load(Script(20), 4)
-        )
+        # Node compiles what it runs often, so it needs far more than Python's imports do.
+        warm_up = Load(Script(100), 10, turns=10) if "node" in kind.command else Load(QUICK, 4)
+        await self.drive(server, warm_up)
         return server
 
     def client(self, server: Server, like: Client | None = None) -> Any:
@@ -95,10 +103,14 @@ class Bench(AsyncExitStack):
         async def converse(number: int) -> list[Reply]:
             await asyncio.sleep(load.ramp_s * number / load.conversations)
             async with self.client(server) as client:
-                return [await client.ask(load.script) for _ in range(load.turns)]
+                return [await client.ask(load.script, load.gate) for _ in range(load.turns)]
 
         conversations = await together(map(converse, range(load.conversations)))
         return [reply for replies in conversations for reply in replies]
+
+    async def get(self, url: str, headers: dict[str, str] | None = None) -> bytes:
+        async with self.http.get(url, headers=headers) as response:
+            return await response.read()
 
     async def cpu_ms(self, server: Server, work: Awaitable[T]) -> tuple[float, T]:
         before = server.cpu_s()
@@ -139,3 +151,11 @@ class Bench(AsyncExitStack):
             figures.append(figure := Figure(case, name, unit, must, goal))
         figure.values.append(value)
         return figure
+
+    def record_growth(self, case: str, unit: str, cpu_ms: dict[int, float]) -> None:
+        """Given our CPU at sizes that end in a step of ten times."""
+        for size, cost in cpu_ms.items():
+            self.record(case, f"CPU, {unit}: {size:,}", cost, "ms")
+        *_, small, large = cpu_ms
+        name = f"{large:,} {unit} over {small:,}"
+        self.record(case, name, cpu_ms[large] / cpu_ms[small], "x", ("≤", 10))

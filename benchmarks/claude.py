@@ -30,6 +30,7 @@ class Turn:
     gate: asyncio.Event | None  # Keeps the last response open until it is set.
     asked_at: float = 0
     tool_ended_at: float = 0
+    request_bytes: int = 0
     requested_at: list[float] = field(default_factory=list)
     sent_at: list[float] = field(default_factory=list)  # Of each delta, if paced.
     faults: list[str] = field(default_factory=list)
@@ -60,10 +61,11 @@ class Claude:
     def __init__(self) -> None:
         self.turns: dict[int, Turn] = {}
         self.ids = itertools.count(1)
+        self.held = 0  # Responses that wait at a gate.
 
     async def listen(self, tls: ssl.SSLContext | None = None) -> str:
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self.turns), "127.0.0.1", 0, ssl=tls, backlog=4096
+            lambda: Connection(self), "127.0.0.1", 0, ssl=tls, backlog=4096
         )
         return f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
@@ -79,8 +81,8 @@ def chunk(data: bytes) -> bytes:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, turns: dict[int, Turn]) -> None:
-        self.turns = turns
+    def __init__(self, claude: Claude) -> None:
+        self.claude = claude
         self.parser = httptools.HttpRequestParser(self)
         self.responding: asyncio.Task[None] | None = None
 
@@ -115,13 +117,16 @@ class Connection(asyncio.Protocol):
         if not asked:
             self.transport.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
             return
-        turn = self.turns[asked[-1]]
+        turn = self.claude.turns[asked[-1]]
         turn.requested_at.append(time.monotonic())
+        turn.request_bytes = self.size
         if len(asked) <= turn.earlier_turns or self.size < turn.earlier_bytes:
             turn.faults.append("a request left out some of the history")
         kind, number, ended_ns = self.marks[-1]
         after_tool = kind == b"saved"
         if after_tool:
+            if turn.tool_ended_at not in (0, int(ended_ns) / 1e9):
+                turn.faults.append("the tool ran twice")
             turn.tool_ended_at = int(ended_ns) / 1e9
             if int(number) != turn.script.input_chars:
                 turn.faults.append("the tool got the wrong input")
@@ -142,5 +147,7 @@ class Connection(asyncio.Protocol):
             turn.sent_at.append(time.monotonic())
             write(chunk(delta))
         if gate:
+            self.claude.held += 1
             await gate.wait()
+            self.claude.held -= 1
         write(chunk(end) + chunk(b""))

@@ -1,6 +1,7 @@
 """One person's side of a conversation, in each protocol. Every answer is checked."""
 
 import asyncio
+import io
 import itertools
 import time
 from collections.abc import AsyncIterator
@@ -70,12 +71,14 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         pass
 
+    def begin(self, script: Script, gate: asyncio.Event | None = None) -> Reply:
+        self.turns.append(self.claude.expect(script, self.turns, gate))
+        return Reply(self.turns[-1])
+
     async def ask(self, script: Script, gate: asyncio.Event | None = None, **fields: Any) -> Reply:
-        self.reply = Reply(self.claude.expect(script, self.turns, gate))
-        self.turns.append(self.reply.turn)
-        self.reply.turn.asked_at = time.monotonic()
-        await self.exchange(self.reply, **fields)
-        return self.reply.check()
+        reply = self.begin(script, gate)
+        await self.exchange(reply, **fields)
+        return reply.check()
 
     async def exchange(self, reply: Reply) -> None:
         raise NotImplementedError
@@ -99,9 +102,18 @@ class WebSocket(Client):
         await self.socket.close()
 
     async def exchange(self, reply: Reply, **fields: Any) -> None:
-        message = {"type": "send", "id": f"m{reply.turn.id}", "text": reply.turn.question}
-        await self.socket.send_json(message | fields)
+        await self.send(reply.turn, **fields)
         await self.read(reply)
+
+    async def send(self, turn: Turn, **fields: Any) -> None:
+        message = {"type": "send", "id": f"m{turn.id}", "text": turn.question}
+        turn.asked_at = time.monotonic()
+        await self.socket.send_json(message | fields)
+
+    async def upload(self, name: str, data: bytes) -> str:
+        url = f"{self.url}/conversations/{self.conversation}/files?name={name}"
+        async with self.http.post(url, data=io.BytesIO(data), headers=self.headers) as response:
+            return (await response.json())["id"]
 
     async def read(self, reply: Reply, until: str = "done") -> None:
         kept = len(reply.pieces)

@@ -102,3 +102,7 @@ class Server:
 
     def memory_bytes(self) -> int:
         return psutil.Process(self.process.pid).memory_info().rss
+
+    def open_sockets(self) -> int:
+        sockets = psutil.Process(self.process.pid).net_connections("tcp4")
+        return sum(s.status == "ESTABLISHED" and s.laddr.port == self.port for s in sockets)

@@ -47,9 +47,10 @@ def write_report(results: list[Result]) -> None:
 
 def publish(results: list[Result]) -> None:
     page = ROOT / "docs" / "performance.md"
-    before, begin, rest = page.read_text().partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not (begin and end):
-        raise SystemExit(f"{page} needs the lines {BEGIN} and {END}.")
+    text = page.read_text() if page.exists() else "# Performance\n"
+    if BEGIN not in text:
+        text += f"\n{BEGIN}{END}\n"
+    before, rest = text.split(BEGIN)
+    _, after = rest.split(END)
     page.write_text(f"{before}{BEGIN}\n{_report(results)}{END}{after}")
     page.with_suffix(".svg").write_text(chart.svg(results))

@@ -1,6 +1,6 @@
 """Every workload, in the order of the report. Each one's docstring heads its table."""
 
-from workloads import cost
+from workloads import capacity, cost, delay, interfaces, stored
 
 WORKLOADS = {
     workload.__name__.replace("_", "-"): workload
@@ -13,5 +13,19 @@ WORKLOADS = {
         cost.large_input,
         cost.long_conversation,
         cost.unpaced_peers,
+        delay.delay,
+        delay.gaps,
+        capacity.streams,
+        capacity.sockets,
+        capacity.idle_conversations,
+        capacity.growth,
+        stored.history,
+        stored.many_stored,
+        stored.recovery,
+        stored.attachments,
+        interfaces.protocols,
+        interfaces.tools,
+        interfaces.nodes,
+        interfaces.commands,
     )
 }

@@ -87,7 +87,7 @@ async def large_input(bench: Bench) -> None:
             ours[size] = (await bench.race(f"Input of {size} KB", servers, load, targets))[
                 OURS.name
             ]
-        bench.record("Growth", "Our CPU, 640 KB over 64 KB", ours[640] / ours[64], "x", ("≤", 10))
+        bench.record("Our growth", "640 KB over 64", ours[640] / ours[64], "x", ("≤", 10))
 
 
 async def long_conversation(bench: Bench) -> None:
