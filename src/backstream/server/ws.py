@@ -1,5 +1,6 @@
 """`/ws`: the native protocol, with one frame for each command and each event."""
 
+import asyncio
 import contextlib
 import functools
 import secrets
@@ -14,6 +15,7 @@ from backstream.server.backend import Backend
 from backstream.server.sockets import Socket, SocketEndpoint
 from backstream.server.visit import Visit
 
+_AFTER_A_REFUSAL_S = 0.002  # So that a client that ignores refusals cannot fill the event loop.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -43,3 +45,4 @@ async def _read(socket: Socket, visit: Visit) -> None:
             await visit.submit(command)
         except Refused as refusal:
             await socket.send(_encode(e.Error(refusal.code, refusal.message, refusal.id or id)))
+            await asyncio.sleep(_AFTER_A_REFUSAL_S)
