@@ -330,7 +330,7 @@ async def test_a_silent_node_is_declared_dead_and_its_locks_are_broken(join, dat
     await store.append(adding(0, due=0))
     settings = {"application_name": "backstream frozen", "search_path": "backstream"}
     frozen = await asyncpg.connect(database, server_settings=settings)
-    await frozen.execute("SELECT beat('frozen', '0.5 s')")
+    await frozen.execute("SELECT beat('frozen', '0.5 s', true)")
     await frozen.execute("UPDATE conversations SET writer = 'frozen', held = true")
     await frozen.execute(
         "BEGIN; SELECT FROM conversations, nodes WHERE nodes.id = writer FOR UPDATE"
@@ -338,6 +338,28 @@ async def test_a_silent_node_is_declared_dead_and_its_locks_are_broken(join, dat
     await until(lambda: store.due("shop", 1))
     await store.append(adding(1))
     assert frozen.is_closed()
+
+
+async def test_all_look_again_when_a_node_comes_back_from_the_dead(join, cluster, database):
+    store, other = await join(f"{database}?lease_s=1"), await join(database)
+    await store.append(adding(0, hold=True))
+    assert other.ears.misses.empty()
+    cluster.sql(database, f"DELETE FROM backstream.nodes WHERE id = '{store.node}'")
+    await asyncio.gather(store.ears.misses.get(), other.ears.misses.get())
+    assert (await other.head(KEY)).holder == store.node
+
+
+async def test_the_first_node_back_from_an_outage_gives_the_others_time(join, cluster, database):
+    await (await join(database)).close()
+    beat = "SELECT beat('first', '10 s', true); SELECT string_agg(id, ' ' ORDER BY id) FROM nodes;"
+    script = f"""
+        SET search_path = backstream;
+        SELECT beat('late', '10 s', true); {beat}
+        UPDATE nodes SET since = since - interval '1 h', seen = seen - interval '1 min';
+        {beat}{beat}
+        UPDATE nodes SET since = since - interval '4 s' WHERE id = 'first'; {beat}
+    """
+    assert cluster.sql(database, script).splitlines()[2::2] == [*["first late"] * 3, "first"]
 
 
 async def test_a_dropped_listener_comes_back_and_says_so(join, cluster, database):
@@ -350,28 +372,12 @@ async def test_a_dropped_listener_comes_back_and_says_so(join, cluster, database
     assert (await other.head(KEY)).holder == store.node
 
 
-async def test_an_outage_longer_than_the_lease_costs_no_node_its_turns(join, cluster, database):
-    store, other = [await join(f"{database}?lease_s=2") for _ in range(2)]
-    await store.append(adding(0, b"kept", hold=True))
-    await asyncio.to_thread(cluster.stop, "immediate")
-    try:
-        with pytest.raises(StoreError):
-            await store.check()
-        for _ in range(2):  # Each waits for half a lease.
-            with pytest.raises(StoreError):
-                await store.append(adding(1))
-    finally:
-        await asyncio.to_thread(cluster.start)
-    await other.ears.misses.get()
-    assert (await other.head(KEY)).holder == store.node
-    await store.ears.misses.get()
-    await store.check()
-    assert await other.records(KEY, 9) == [b"kept"]
-
-
 async def test_work_waits_out_a_restart(join, cluster, database):
     store = await join(f"{database}?lease_s=60")
+    await store.check()
     await asyncio.to_thread(cluster.stop)
+    with pytest.raises(StoreError):
+        await store.check()
     await asyncio.gather(store.append(adding(0)), asyncio.to_thread(cluster.start))
     assert await store.records(KEY, 9) == [b"{}"]
 

@@ -1,6 +1,8 @@
 """Where journals are kept: SQLite for one process, PostgreSQL for several."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 from backstream.errors import ConfigError
 from backstream.store.base import Listener, Store
@@ -27,14 +29,24 @@ def canonical(url: str) -> str:
     return _SQLITE + os.path.realpath(os.path.expanduser(url.removeprefix(_SQLITE)))
 
 
+def sqlite_path(url: str) -> str:
+    return canonical(url).removeprefix(_SQLITE)
+
+
+@contextlib.contextmanager
+def needing_driver() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError.missing_extra("PostgreSQL", "postgres") from error
+
+
 async def open_store(url: str, listener: Listener) -> Store:
     """Join a store as a new node. Raises `ConfigError` or `StoreError`."""
     if is_postgres(url):
-        try:
+        with needing_driver():
             from backstream.store.postgres import PostgresStore
-        except ModuleNotFoundError as error:
-            raise ConfigError.missing_extra("PostgreSQL", "postgres") from error
         return await PostgresStore.open(url, listener)
     from backstream.store.sqlite import SQLiteStore
 
-    return SQLiteStore(canonical(url).removeprefix(_SQLITE), listener)
+    return SQLiteStore(sqlite_path(url), listener)

@@ -50,7 +50,8 @@ BEGIN
 END $$;
 
 -- Renews a node's lease, and declares the silent dead. Returns whether the node was still alive.
-CREATE FUNCTION beat(node text, term interval) RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION beat(node text, term interval, first boolean) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
     in_touch interval;
     dead text;
@@ -62,6 +63,9 @@ BEGIN
     WHERE id = node RETURNING now() - since INTO in_touch;
     IF NOT FOUND THEN
         INSERT INTO nodes VALUES (node, pg_backend_pid(), term, now(), now());
+        IF NOT first THEN  -- What nobody took from it is its own again, so all must look again.
+            PERFORM announce(node, NULL, NULL, NULL);
+        END IF;
         RETURN false;
     END IF;
     -- After an outage everyone looks silent, so the first one back gives the others time.

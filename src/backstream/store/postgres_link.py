@@ -7,7 +7,7 @@ import math
 import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, urlencode
@@ -121,6 +121,19 @@ async def prepare(db: asyncpg.Connection, *, create: bool) -> str:
     [(version, channel)] = await db.fetch("SELECT version, channel FROM backstream.format")
     check_version(version, "The PostgreSQL store")
     return str(channel)
+
+
+@contextlib.asynccontextmanager
+async def visiting(url: str, *, create: bool) -> AsyncIterator[asyncpg.Connection]:
+    """A connection for an operator's command, which is no node and may take its time."""
+    with opening():
+        db = await Address(url).connect("command")
+        try:
+            await prepare(db, create=create)
+            await db.execute("SET statement_timeout = 0; RESET enable_seqscan")
+            yield db
+        finally:
+            db.terminate()
 
 
 class Link:

@@ -98,8 +98,8 @@ class Peers:
             raise ConfigError(_POOLED) from None
 
     async def _beat(self) -> bool:
-        lease = timedelta(seconds=self._address.lease_s)
-        alive: bool = await self._db.fetchval("SELECT beat($1, $2)", self._node, lease)
+        lease, first = timedelta(seconds=self._address.lease_s), not self._beaten
+        alive: bool = await self._db.fetchval("SELECT beat($1, $2, $3)", self._node, lease, first)
         self._beaten = time.monotonic()
         return alive
 
@@ -116,10 +116,11 @@ class Peers:
                     alive = await self._beat()
             except (*FAILURES, ConfigError) as error:
                 self._db.terminate()
-                if not failing:
+                if failing:
+                    await asyncio.sleep(lease_s / 40)
+                else:
                     log.warning("Lost touch with the store, and trying again. %s", failure(error))
                 failing = True
-                await asyncio.sleep(lease_s / 40)
                 continue
             if not alive:
                 log.warning("This node was silent for too long. Others may have taken its turns.")
@@ -133,7 +134,11 @@ class Peers:
 
     def _on_change(self, _db: object, _pid: int, _channel: str, payload: Any) -> None:
         node, *key = msgspec.json.decode(payload)
-        if node != self._node:
+        if node == self._node:
+            return
+        if None in key:
+            self._listener.missed()
+        else:
             self._listener.changed(Key(*key))
 
     def _on_piece(self, _db: object, _pid: int, _channel: str, payload: Any) -> None:

@@ -17,6 +17,9 @@ from backstream.store.base import FORMAT_VERSION, check_version
 
 MEMORY = ":memory:"
 _APPLICATION_ID = 0x426B5374
+_USE_POSTGRES = (
+    "Stop it, or use a PostgreSQL store (store='postgresql://...') to run several processes."
+)
 
 _SCHEMA = f"""
 BEGIN;
@@ -64,6 +67,16 @@ def check_format(connection: sqlite3.Connection, path: str) -> None:
     check_version(version, path)
 
 
+def sole_writer(path: str, advice: str) -> contextlib.AbstractContextManager[object]:
+    """Take the file's lock now, and hold it to the end of a `with` block."""
+    try:
+        return filelock.FileLock(f"{path}.lock", blocking=False, thread_local=False).acquire()
+    except filelock.Timeout:
+        raise ConfigError(f"Another process is writing to {path}. {advice}") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot open the store {path}: {error}. Check store=.") from error
+
+
 class SQLiteFile:
     def __init__(self, path: str) -> None:
         """Blocks. Raises `ConfigError` if another process writes to the file."""
@@ -72,19 +85,13 @@ class SQLiteFile:
         try:
             with contextlib.ExitStack() as resources:
                 if path != MEMORY:
-                    lock = filelock.FileLock(f"{path}.lock", blocking=False, thread_local=False)
-                    resources.enter_context(lock)
+                    resources.enter_context(sole_writer(path, _USE_POSTGRES))
                     if not os.path.exists(path):  # The journal is private, also on this machine.
                         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
                 connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
                 resources.callback(connection.close)
                 self._prepare(connection)
                 owned = resources.pop_all()
-        except filelock.Timeout:
-            raise ConfigError(
-                f"Another process is writing to {path}. Stop it, or use a PostgreSQL store"
-                " (store='postgresql://...') to run several processes."
-            ) from None
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"Cannot open the store {path}: {error}. Check store=.") from error
         self._thread = threading.Thread(
