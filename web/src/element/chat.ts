@@ -354,13 +354,13 @@ export class BackstreamChat extends LitElement implements Host {
       ${covered ? html`<div class="scrim" @click=${this.#toggleList}></div>` : nothing}
       <div class=${classMap({ chat: true, empty })} ?inert=${covered}
         @dragover=${this.#drag} @dragleave=${this.#drag} @drop=${this.#drag}>
+        ${this.notice ? html`<p class="notice" part="notice" dir="auto">${this.notice}</p>` : nothing}
         <div class="top header" part="header">
           ${listed && this.#wide ? nothing : this.single ? nothing : toggle}
           <div role="heading" aria-level="1" class="heading ${listed && this.#wide ? "topic" : ""}" dir="auto">${listed && this.#wide ? history?.title(id) || html`<span class="unseen">${this.heading}</span>` : this.heading}</div>
           ${(listed && this.#wide) || this.single ? nothing : iconButton("plus", words.newChat, begin)}
           ${this.launcher ? iconButton("close", words.close, () => this.#toggleOpen()) : nothing}
         </div>
-        ${this.notice ? html`<p class="notice" part="notice" dir="auto">${this.notice}</p>` : nothing}
         <div class="scroller" ${ref(this.#follower.watch)} @scroll=${this.#scrolled} tabindex=${empty ? nothing : 0}
           role="log" aria-live="off" aria-label=${words.conversation}>
           <div class="thread" @toggle=${{ capture: true, handleEvent: () => state.turn || this.#follower.release() }}>

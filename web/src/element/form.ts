@@ -76,7 +76,9 @@ export class Form {
       const name = `field${index}`;
       const needed = field.required && !schema.nullable;
       const caption = html`<span class=${this.#isObject ? "caption" : "unseen"} dir="auto">${label}${
-        needed || "default" in schema ? nothing : html` <small>${this.#words.optional}</small>`
+        needed || (schema.default ?? "") !== ""
+          ? nothing
+          : html` <small>${this.#words.optional}</small>`
       }</span>`;
       const help =
         this.#isObject && schema.description
