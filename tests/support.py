@@ -151,12 +151,16 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self):
         return contextlib.nullcontext()
 
+    async def main_loop(self):
+        await self.stop.wait()
+
 
 @contextlib.asynccontextmanager
 async def serving(app, prefix="", port=0):
     """Serve an ASGI app on this event loop."""
     config = uvicorn.Config(app, ws="websockets-sansio", log_config=None, access_log=False)
     server = _Uvicorn(config)
+    server.stop = asyncio.Event()
     with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}"
         task = asyncio.create_task(server.serve([listener]))
@@ -165,7 +169,7 @@ async def serving(app, prefix="", port=0):
             async with contextlib.AsyncExitStack() as stack:
                 yield Server(url, stack)
         finally:
-            server.should_exit = True
+            server.stop.set()
             await task
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from backstream.agent import Agent
     from backstream.conversation.browser_tool import BrowserTool
+    from backstream.conversation.feed import Deleted
     from backstream.conversation.hooks import CallUpdate, TurnEnd, Usage
     from backstream.errors import (
         BackstreamError,
@@ -33,6 +34,7 @@ __all__ = [
     "CallUpdate",
     "ConfigError",
     "Context",
+    "Deleted",
     "File",
     "Limits",
     "MCPServer",
@@ -54,6 +56,7 @@ _HOMES = {
     "App": "server.app",
     "BrowserTool": "conversation.browser_tool",
     "Context": "tools.context",
+    "Deleted": "conversation.feed",
     "Limits": "limits",
     "MCPServer": "tools.mcp",
     "Page": "server.page",

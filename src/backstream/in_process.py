@@ -5,7 +5,7 @@ import contextlib
 import math
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
@@ -13,7 +13,6 @@ from backstream import commands as c
 from backstream import events as e
 from backstream import plain, threads
 from backstream.conversation.conversation import NOW, Conversation
-from backstream.conversation.feed import Deleted, Viewer
 from backstream.conversation.host import DepsFunction, Setup
 from backstream.conversation.service import Service
 from backstream.errors import BackstreamError, StoreError, TurnFailed
@@ -36,6 +35,8 @@ class TurnOptions(TypedDict, total=False):
     answer: Answerer | None
     context: dict[str, Any] | None
     files: Mapping[str, bytes] | None
+    steer: bool
+    replaces: str | None
 
 
 @dataclass
@@ -49,9 +50,14 @@ class Exchange:
     answer: Answerer | None = None
     context: dict[str, Any] | None = None
     files: Mapping[str, bytes] | None = None
+    steer: bool = False
+    replaces: str | None = None
 
     def __post_init__(self) -> None:
         self._id = secrets.token_hex(8)
+        self._turn: str | None = None  # The turn that our message began or joined.
+        self._ended = False
+        self._answers = False
         self._asked: set[str] = set()
         self._output: dict[str, Any] | None = None
 
@@ -73,50 +79,66 @@ class Exchange:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(service.leave)
             await service.claude()  # A missing key is the caller's to fix, not a failed turn.
-            key = service.key(
-                self.user, self._id if self.conversation is None else self.conversation
-            )
-            conversation = stack.enter_context(service.conversation(key))
+            id = self._id if self.conversation is None else self.conversation
+            conversation = stack.enter_context(service.conversation(service.key(self.user, id)))
             if self.conversation is None and self.store is None:
                 stack.callback(self._forget, service, conversation)
-            files = [await service.attach(key, *file) for file in (self.files or {}).items()]
-            ids = tuple(file.id for file in files)
-            send = c.Send(self._id, plain.clean(text), to_json(self.context), ids)
-            viewer = stack.enter_context(
-                contextlib.closing(await conversation.watch(NOW, math.inf))
-            )
+            message = await self._message(plain.clean(text), conversation, service)
+            viewer = stack.enter_context(closing(await conversation.watch(NOW, math.inf)))
             # Our message also wakes a turn that a crash left. Nobody else would answer for it.
-            orphaned = not conversation.attended
-            ours = done = False
-            try:
-                await conversation.submit(send, service)
-                if not conversation.worker:
-                    stack.callback(service.spawn(_keep_going(conversation, service)).cancel)
-                async for event in await stack.enter_async_context(aclosing(_each(viewer))):
-                    ours = ours or (type(event) is e.User and event.id == self._id)
-                    if type(event) is e.Queued or type(event) is e.Withdrawn:
-                        if event.id != self._id:
-                            continue
-                        done = type(event) is e.Withdrawn
-                        yield e.Done("stopped") if done else event
-                    elif ours:
-                        if done := type(event) is e.Done:
-                            await self._settle(conversation)
+            self._answers = not conversation.attended
+            stack.push_async_callback(self._stop, conversation, service)
+            await conversation.submit(message, service)
+            if not conversation.worker:
+                stack.callback(service.spawn(_keep_going(conversation, service)).cancel)
+            async for events in await stack.enter_async_context(aclosing(viewer.batches())):
+                for event in events:
+                    if type(event) is e.Text and self._turn:
                         yield event
-                    if done:
+                    elif own := await self._own(event, conversation):
+                        yield own
+                    if self._ended:
                         return
-                    if type(event) is e.Activity and (ours or orphaned):
+                    if type(event) is e.Activity and self._answers:
                         await self._reply(event, conversation, service)
-            finally:
-                if not done:
-                    for command in (c.Withdraw(self._id), c.Stop(self._id))[ours:]:
-                        with contextlib.suppress(BackstreamError):
-                            await conversation.submit(command, service)
 
-    async def _settle(self, conversation: Conversation) -> None:
-        await conversation.settled(self._id)
-        if self.setup.output:
-            self._output = (await conversation.state()).outputs.get(self._id)
+    async def _message(self, text: str, conversation: Conversation, service: Service) -> c.Command:
+        files = (self.files or {}).items()
+        ids = tuple([(await service.attach(conversation.key, *file)).id for file in files])
+        if self.replaces is None:
+            return c.Send(self._id, text, to_json(self.context), ids, self.steer)
+        return c.Edit(self._id, self.replaces, text, None if self.files is None else ids)
+
+    async def _own(self, event: e.Event, conversation: Conversation) -> e.Event | None:
+        """The event, if it is about our message or its turn. Others share the conversation."""
+        match event:
+            case e.Error(code="unavailable"):
+                raise StoreError(event.message)
+            case e.Synced():
+                return None
+            case e.Queued() | e.Withdrawn() if event.id != self._id:
+                return None
+            case e.Queued() | e.Truncate(turn=self.replaces):
+                return event
+            case e.Withdrawn():
+                self._ended = True
+                return e.Done("stopped")
+            case e.User(id=self._id, steered=False):
+                self._turn, self._answers = self._id, True
+            case e.User(id=self._id):
+                joined = (await conversation.state()).latest
+                self._turn = joined.message.id if joined else self._id
+            case e.Done() if self._turn:
+                self._ended = True
+                await conversation.settled(self._turn)
+                if self.setup.output:
+                    self._output = (await conversation.state()).outputs.get(self._turn)
+        return event if self._turn else None
+
+    async def _stop(self, conversation: Conversation, service: Service) -> None:
+        for command in () if self._ended else (c.Withdraw(self._id), c.Stop(self._id)):
+            with contextlib.suppress(BackstreamError):
+                await conversation.submit(command, service)
 
     async def _reply(self, row: e.Activity, conversation: Conversation, service: Service) -> None:
         id = row.ask.id if row.ask else row.id
@@ -146,19 +168,6 @@ class Exchange:
 
         if not service.node.closed:
             service.spawn(forget())
-
-
-async def _each(viewer: Viewer) -> AsyncGenerator[e.Event, None]:
-    try:
-        async with aclosing(viewer.batches()) as batches:
-            async for events in batches:
-                for event in events:
-                    if type(event) is e.Error and event.code == "unavailable":
-                        raise StoreError(event.message)
-                    if type(event) is not e.Synced:
-                        yield event
-    except Deleted:
-        raise TurnFailed("The conversation was deleted.") from None
 
 
 async def _keep_going(conversation: Conversation, service: Service) -> None:

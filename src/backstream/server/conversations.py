@@ -10,6 +10,7 @@ from backstream import plain
 from backstream.commands import Prompt
 from backstream.conversation.journal import title_from
 from backstream.errors import Refused
+from backstream.server import http
 from backstream.server.backend import Backend
 from backstream.store.base import Summary
 from backstream.transcript import Transcript
@@ -70,13 +71,15 @@ class Conversations:
         await service.delete(service.key(user, "any").user, None)
 
     async def send(
-        self, user: str, conversation: str, text: str, *, label: str = "", id: str | None = None
+        self, user: str, conversation: str, text: str, *, label: str = "", id: object = None
     ) -> None:
         """Start a turn, or queue one. Returns once the message is stored.
 
         Claude reads `text`, and the person sees only `label`. A repeated `id` has no second effect.
         """
         service = await self._backend.service()
-        prompt = Prompt(id or secrets.token_hex(8), plain.clean(text), plain.clean(label))
+        id = secrets.token_hex(8) if id is None else str(id)
+        fields = {"id": plain.clean(id), "text": plain.clean(text), "label": plain.clean(label)}
+        prompt = http.parse(fields, Prompt)
         with service.conversation(service.key(user, conversation)) as found:
             await found.submit(prompt, service)
