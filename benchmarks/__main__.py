@@ -1,36 +1,36 @@
-"""Measure Backstream beside its peers. Needs Linux, Node and the `dev` extra."""
+"""Measure Backstream beside its peers. See docs/performance.md."""
 
 import argparse
 import asyncio
 import gc
-import inspect
 import resource
+import signal
 import sys
 import tempfile
 import time
 import traceback
 from pathlib import Path
 
-import results
 import table
 import uvloop
 from bench import Bench
 from install import HOME, install_peers
 from profiler import Profiler
-from publish import publish, write_report
+from publish import publish, setting
+from results import Result
 from workloads import WORKLOADS
 
-ROUND_LIMIT_S = 120
+ROUNDS = 5
+ROUND_LIMIT_S = 60
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="*", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
-    add("--rounds", type=int, default=5, choices=range(1, 26), metavar="N", help="default: 5")
+    add("--only", nargs="+", choices=WORKLOADS, metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    add("--rounds", type=int, default=ROUNDS, choices=range(1, 26), metavar="N", help="default: 5")
     add("--profile", nargs="?", const="Backstream", metavar="SERVER", help="sample with py-spy")
-    add("--docs", action="store_true", help="put all kept results in docs/performance.md")
-    parser.epilog = "`--only --docs`, with no workload, publishes what is kept and runs nothing."
+    parser.epilog = "With --profile or other --rounds, the results are printed, and not kept."
     return parser.parse_args()
 
 
@@ -45,11 +45,9 @@ class Progress:
         print(line, end="\033[K\r" if sys.stderr.isatty() else "\n", file=sys.stderr)
 
 
-async def run(
-    name: str, rounds: int, progress: Progress, profiler: Profiler | None
-) -> results.Result:
+async def run(name: str, rounds: int, progress: Progress, profiler: Profiler | None) -> Result:
     workload = WORKLOADS[name]
-    result = results.Result(name, " ".join(inspect.getdoc(workload).split()), rounds)
+    result = Result(name, " ".join(str(workload.__doc__).split()), setting(), rounds)
     progress.show(f"{name}: starting")
     # Not in the system's temporary folder, which may be in memory, where a sync costs nothing.
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
@@ -58,8 +56,6 @@ async def run(
             async with bench, asyncio.timeout(ROUND_LIMIT_S * (rounds + 1)):
                 await workload(bench)
         except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
             traceback.print_exception(error)
             for server in bench.servers:
                 print(f"{server.kind.name}: {server.log.read_text()[-3000:]}", file=sys.stderr)
@@ -70,28 +66,23 @@ async def run(
 
 def main() -> int:
     arguments = parse_arguments()
-    names = list(WORKLOADS) if arguments.only is None else arguments.only
+    names = arguments.only or list(WORKLOADS)
     install_peers()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no server is left behind.
     gc.disable()  # A collection in this process would be measured as a server's delay.
     progress = Progress(len(names))
     fresh = []
     for name in names:
         profiler = Profiler(arguments.profile) if arguments.profile else None
         fresh.append(uvloop.run(run(name, arguments.rounds, progress, profiler)))
-        gc.collect()
-        if profiler:  # Sampling disturbs the figures, so they are not kept.
+        if profiler:
             print(profiler.summary(), end="\n\n")
-        else:
-            fresh[-1].save()
-    if fresh:
-        progress.show("finished")
-        print("\n" + table.markdown(fresh))
-    kept = results.load(list(WORKLOADS))
-    write_report(kept)
-    if arguments.docs:
-        publish(kept)
+        elif arguments.rounds == ROUNDS:
+            publish(fresh[-1])
+    progress.show("finished")
+    print("\n" + table.markdown(fresh))
     return any(result.failure for result in fresh)
 
 

@@ -1,23 +1,24 @@
 """What a workload is given: servers, clients, rounds, and a place for its figures."""
 
 import asyncio
+import gc
 import statistics
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 import aiohttp
 from claude import Claude
-from clients import Client, Reply
+from clients import Reply, WebSocket
 from processes import OURS, Kind, Server
 from profiler import Profiler
 from results import Bound, Figure, Result
 from script import QUICK, Script
 
 T = TypeVar("T")
-Targets = dict[str, tuple[Bound, Bound | None]]  # A Must and a Goal, by the server's name.
+Targets = Mapping[str, tuple[Bound, Bound | None]]  # A Must and a Goal, by the server's name.
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,7 @@ class Load:
 
 
 async def together(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(job) for job in jobs]
-    return [task.result() for task in tasks]
+    return await asyncio.gather(*jobs)
 
 
 async def until(condition: Callable[[], bool]) -> None:
@@ -62,7 +61,7 @@ class Bench(AsyncExitStack):
         self.claude = Claude()
         self.servers: list[Server] = []
 
-    async def __aenter__(self) -> "Bench":
+    async def __aenter__(self) -> Self:
         connector = aiohttp.TCPConnector(limit=0)
         session = aiohttp.ClientSession(connector=connector, raise_for_status=True)
         self.http = await self.enter_async_context(session)
@@ -72,6 +71,7 @@ class Bench(AsyncExitStack):
     def rounds(self) -> Iterator[int]:
         for number in range(self.result.rounds):
             self.show_round(f"round {number + 1} of {self.result.rounds}")
+            gc.collect()
             yield number
 
     async def start(self, *kinds: Kind) -> list[Server]:
@@ -96,13 +96,13 @@ class Bench(AsyncExitStack):
         await self.drive(server, warm_up)
         return server
 
-    def client(self, server: Server, like: Client | None = None) -> Any:
-        return server.kind.client(self.http, self.claude, server.url, like)
+    def client(self, server: Server, like: WebSocket | None = None) -> WebSocket:
+        return WebSocket(self.http, self.claude, server.url, like)
 
     async def drive(self, server: Server, load: Load) -> list[Reply]:
         async def converse(number: int) -> list[Reply]:
             await asyncio.sleep(load.ramp_s * number / load.conversations)
-            async with self.client(server) as client:
+            async with server.kind.client(self.http, self.claude, server.url) as client:
                 return [await client.ask(load.script, load.gate) for _ in range(load.turns)]
 
         conversations = await together(map(converse, range(load.conversations)))

@@ -9,14 +9,16 @@ import itertools
 import re
 import ssl
 import time
+import zlib
 from dataclasses import dataclass, field
+from typing import cast
 
 import httptools
 from script import Script, call_opening, ending, opening, text_delta
 
 MARK = re.compile(rb"@@(ask|saved)-(\d+)-?(\d*)@")
 LONGEST_MARK = 64
-HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n"
 
 
 @dataclass
@@ -64,8 +66,9 @@ class Claude:
         self.held = 0  # Responses that wait at a gate.
 
     async def listen(self, tls: ssl.SSLContext | None = None) -> str:
+        """With TLS it also compresses, as the API does."""
         server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self), "127.0.0.1", 0, ssl=tls, backlog=4096
+            lambda: Connection(self, bool(tls)), "127.0.0.1", 0, ssl=tls, backlog=4096
         )
         return f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
@@ -76,18 +79,14 @@ class Claude:
         return turn
 
 
-def chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
 class Connection(asyncio.Protocol):
-    def __init__(self, claude: Claude) -> None:
-        self.claude = claude
+    def __init__(self, claude: Claude, may_compress: bool) -> None:
+        self.claude, self.may_compress = claude, may_compress
         self.parser = httptools.HttpRequestParser(self)
         self.responding: asyncio.Task[None] | None = None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self.transport = transport
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
         if self.responding:
@@ -100,6 +99,11 @@ class Connection(asyncio.Protocol):
         self.marks: list[tuple[bytes, ...]] = []
         self.rest = b""
         self.size = 0
+        self.gzip: zlib._Compress | None = None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.may_compress and name.lower() == b"accept-encoding" and b"gzip" in value:
+            self.gzip = zlib.compressobj(1, wbits=31)
 
     def on_body(self, data: bytes) -> None:
         # Scanning piece by piece keeps a request of many megabytes from stalling other streams.
@@ -132,22 +136,28 @@ class Connection(asyncio.Protocol):
                 turn.faults.append("the tool got the wrong input")
         self.responding = asyncio.create_task(self.respond(turn, after_tool))
 
+    def encode(self, data: bytes, *, last: bool = False) -> bytes:
+        if gzip := self.gzip:
+            data = gzip.compress(data) + gzip.flush(zlib.Z_FINISH if last else zlib.Z_SYNC_FLUSH)
+        return b"%x\r\n%b\r\n%b" % (len(data), data, b"0\r\n\r\n" if last else b"")
+
     async def respond(self, turn: Turn, after_tool: bool) -> None:
         start, deltas, end = turn.response(after_tool)
         gate = turn.gate if after_tool else None
+        head = HEAD + (b"content-encoding: gzip\r\n\r\n" if self.gzip else b"\r\n")
         write = self.transport.write
         if not turn.script.pace_s and not gate:
-            write(HEAD + chunk(b"".join([start, *deltas, end])) + chunk(b""))
+            write(head + self.encode(b"".join([start, *deltas, end]), last=True))
             return
-        write(HEAD + chunk(start))
+        write(head + self.encode(start))
         due = time.monotonic()
         for delta in deltas:
             due += turn.script.pace_s
             await asyncio.sleep(due - time.monotonic())
             turn.sent_at.append(time.monotonic())
-            write(chunk(delta))
+            write(self.encode(delta))
         if gate:
             self.claude.held += 1
             await gate.wait()
             self.claude.held -= 1
-        write(chunk(end) + chunk(b""))
+        write(self.encode(end, last=True))

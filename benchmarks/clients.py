@@ -83,13 +83,16 @@ class Client:
     async def exchange(self, reply: Reply) -> None:
         raise NotImplementedError
 
-    async def post(self, path: str, body: Any) -> AsyncIterator[dict[str, Any]]:
-        """The server-sent events that answer a POST."""
+    async def post(self, path: str, body: Any, last: str) -> AsyncIterator[dict[str, Any]]:
+        """The server-sent events that answer a POST, which must end in one of the type `last`."""
+        event: dict[str, Any] = {}
         headers = self.headers | {"accept": "text/event-stream"}
         async with self.http.post(self.url + path, json=body, headers=headers) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
-                    yield _decode(line[6:])
+                    yield (event := _decode(line[6:]))
+        if event.get("type") != last:
+            raise WrongResult(f"the stream ended with {event}")
 
 
 class WebSocket(Client):
@@ -113,7 +116,7 @@ class WebSocket(Client):
     async def upload(self, name: str, data: bytes) -> str:
         url = f"{self.url}/conversations/{self.conversation}/files?name={name}"
         async with self.http.post(url, data=io.BytesIO(data), headers=self.headers) as response:
-            return (await response.json())["id"]
+            return str((await response.json())["id"])
 
     async def read(self, reply: Reply, until: str = "done") -> None:
         kept = len(reply.pieces)
@@ -146,7 +149,7 @@ class AiSdk(Client):
         parts = [{"type": "text", "text": reply.turn.question}]
         message = {"id": f"m{reply.turn.id}", "role": "user", "parts": parts}
         body = {"id": self.conversation, "messages": [message], "trigger": "submit-message"}
-        async for event in self.post("/ai-sdk", body):
+        async for event in self.post("/ai-sdk", body, last="finish"):
             if event["type"] == "text-delta":
                 reply.add(event["delta"])
 
@@ -155,8 +158,8 @@ class AgUi(Client):
     async def exchange(self, reply: Reply) -> None:
         message = {"id": f"m{reply.turn.id}", "role": "user", "content": reply.turn.question}
         body = {"threadId": self.conversation, "runId": f"r{reply.turn.id}", "messages": [message]}
-        body |= {"tools": [], "context": [], "state": {}, "forwardedProps": {}}
-        async for event in self.post("/ag-ui", body):
+        unused: dict[str, Any] = {"tools": [], "context": [], "state": {}, "forwardedProps": {}}
+        async for event in self.post("/ag-ui", body | unused, last="RUN_FINISHED"):
             if event["type"] == "TEXT_MESSAGE_CONTENT":
                 reply.add(event["delta"])
 

@@ -23,10 +23,11 @@ def install_peers() -> None:
     if stamp.exists() and stamp.read_text() == pins:
         return
     print("Installing the peers. This happens once.", file=sys.stderr)
-    for command in (
+    commands: list[list[str | Path]] = [
         [sys.executable, "-m", "venv", "--clear", HOME / "venv"],
         [PYTHON, "-m", "pip", "install", "--quiet", "-r", PINS[0], "-c", PINS[1]],
         ["npm", "ci", "--silent", "--ignore-scripts", "--no-audit", "--no-fund"],
-    ):
+    ]
+    for command in commands:
         subprocess.run(command, cwd=NODE, check=True)
     stamp.write_text(pins)

@@ -57,7 +57,7 @@ ENV = {
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        return int(probe.getsockname()[1])
 
 
 def cpu_s(pid: int) -> float:

@@ -21,7 +21,7 @@ class Profiler:
         self.stop()
         STACKS.unlink(missing_ok=True)
         spy = Path(sys.executable).with_name("py-spy")
-        options = ["--rate", "250", "--nonblocking", "--format", "raw", "--output", STACKS]
+        options = ["--rate", "250", "--nonblocking", "--format", "raw", "--output", str(STACKS)]
         self.spy = subprocess.Popen(
             [spy, "record", "--pid", str(pid), *options], stdout=subprocess.DEVNULL
         )

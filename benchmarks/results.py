@@ -1,19 +1,16 @@
-"""Figures and their targets, kept in one file for each workload."""
+"""Figures and their targets."""
 
 import operator
 import statistics
-from typing import Literal
 
 import msgspec
-from install import HOME
 
-FOLDER = HOME / "results"
-_HOLDS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+_HOLDS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
 
-Bound = tuple[Literal["≥", "≤", "<"], float]
+Bound = tuple[str, float]  # As in ("≥", 2).
 
 
-class Figure(msgspec.Struct):
+class Figure(msgspec.Struct, omit_defaults=True):
     case: str
     name: str
     unit: str
@@ -27,21 +24,13 @@ class Figure(msgspec.Struct):
         return statistics.median(self.values)
 
     def meets(self, bound: Bound) -> bool:
-        return _HOLDS[bound[0]](self.median, bound[1])
+        return bool(_HOLDS[bound[0]](self.median, bound[1]))
 
 
-class Result(msgspec.Struct):
+class Result(msgspec.Struct, omit_defaults=True):
     workload: str
     about: str
+    setting: str  # The hardware and the versions.
     rounds: int
     figures: list[Figure] = []
     failure: str | None = None
-
-    def save(self) -> None:
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        (FOLDER / f"{self.workload}.json").write_bytes(msgspec.json.encode(self))
-
-
-def load(workloads: list[str]) -> list[Result]:
-    paths = (FOLDER / f"{name}.json" for name in workloads)
-    return [msgspec.json.decode(path.read_bytes(), type=Result) for path in paths if path.exists()]

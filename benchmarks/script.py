@@ -34,7 +34,12 @@ def text_delta(text: str) -> bytes:
 
 def opening(id: str) -> bytes:
     usage = {"input_tokens": 600, "output_tokens": 1}
-    message = {"id": f"msg_{id}", "type": "message", "role": "assistant", "content": []}
+    message: dict[str, Any] = {
+        "id": f"msg_{id}",
+        "type": "message",
+        "role": "assistant",
+        "content": [],
+    }
     message |= {"model": "claude-sonnet-5-6", "stop_reason": None, "usage": usage}
     return event("message_start", message=message) + event(
         "content_block_start", index=0, content_block={"type": "text", "text": ""}

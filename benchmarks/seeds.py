@@ -21,7 +21,9 @@ async def copy_conversation(url: str, owner: Client, total: int) -> None:
     """Copy the owner's conversation until they have `total`. No server may have the store open."""
     store = await open_store(url, listener=Mock())
     key = Key("bench", owner.headers["x-user"], owner.conversation)
-    length = (await store.head(key)).length
+    head = await store.head(key)
+    assert head
+    length = head.length
     shown = dict(await store.shown(key, 0, length, length))
     records = enumerate(await store.records(key, length), 1)
     entries = [Entry(record, shown.get(number)) for number, record in records]

@@ -2,6 +2,7 @@
 
 import statistics
 
+from processes import OURS, RELAY
 from results import Bound, Figure, Result
 
 
@@ -47,16 +48,24 @@ def _table(result: Result) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)]
 
 
-def markdown(results: list[Result]) -> str:
-    musts = [figure for result in results for figure in result.figures if figure.must]
-    missed = [figure for figure in musts if not figure.meets(figure.must)]
-    lines = [f"{len(musts) - len(missed)} of {len(musts)} Musts are met.", ""]
-    lines += [
-        f"- **Missed:** {figure.case}, {figure.name}: {number(figure.median)}{_unit(figure.unit)}."
-        for figure in missed
-    ]
-    lines += [f"- **Failed:** `{r.workload}`: {r.failure}" for r in results if r.failure]
+def _summary(results: list[Result]) -> list[str]:
+    musts, missed, lost = 0, [], []
     for result in results:
-        about = f"{result.about} Rounds: {result.rounds}."
-        lines += ["", f"### `{result.workload}`", "", about, "", *_table(result)]
+        for figure in result.figures:
+            place = f"`{result.workload}`, {figure.case}: {figure.name}"
+            musts += bool(figure.must)
+            if figure.must and not figure.meets(figure.must):
+                missed.append(f"- **Missed:** {place}")
+            is_peer = not figure.name.startswith((OURS.name, RELAY.name))
+            if figure.cpu_ms and is_peer and figure.median < 1:
+                lost.append(f"- **Uses less CPU than Backstream:** {place}")
+    failed = [f"- **Failed:** `{r.workload}`: {r.failure}" for r in results if r.failure]
+    return [f"Musts met: {musts - len(missed)} of {musts}.", "", *failed, *missed, *lost]
+
+
+def markdown(results: list[Result]) -> str:
+    lines = _summary(results)
+    for result in results:
+        lines += ["", f"### `{result.workload}`", "", result.about, ""]
+        lines += [f"Failed: {result.failure}"] if result.failure else _table(result)
     return "\n".join(lines).replace("\n\n\n", "\n\n") + "\n"

@@ -1,5 +1,6 @@
 """FastAPI on uvicorn at its fastest settings, with the least of our protocol that a chat needs."""
 
+import gc
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -33,12 +34,16 @@ def chat_api(answer: Answer) -> FastAPI:
 
 
 def serve(api: FastAPI) -> None:
+    gc.collect()
+    gc.freeze()  # As `backstream serve` does.
     uvicorn.run(
         api,
         port=int(sys.argv[1]),
         loop="uvloop",
         http="httptools",
+        ws="websockets-sansio",
         ws_per_message_deflate=False,
+        backlog=4096,
         access_log=False,
         log_level="warning",
     )

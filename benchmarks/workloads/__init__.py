@@ -23,6 +23,7 @@ WORKLOADS = {
         stored.many_stored,
         stored.recovery,
         stored.attachments,
+        interfaces.hosts,
         interfaces.protocols,
         interfaces.tools,
         interfaces.nodes,

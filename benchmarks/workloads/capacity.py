@@ -14,18 +14,19 @@ async def streams(bench: Bench) -> None:
     holds each last response open until all have their whole text. Memory is resident memory."""
     case = "1,000 streaming conversations"
 
-    async def memory_when_full(server: Server, load: Load) -> int:
-        await until(lambda: bench.claude.held == load.conversations)
+    async def memory_when_full(server: Server, gate: asyncio.Event) -> int:
+        await until(lambda: bench.claude.held == 1000)
         await asyncio.sleep(0.2)
         memory = server.memory_bytes()
-        load.gate.set()
+        gate.set()
         return memory
 
     for _ in bench.rounds():
         [server] = await bench.start(OURS)
         idle = server.memory_bytes()
-        load = Load(PACED, 1000, ramp_s=2, gate=asyncio.Event())
-        replies, full = await together([bench.drive(server, load), memory_when_full(server, load)])
+        gate = asyncio.Event()
+        streaming = bench.drive(server, Load(PACED, 1000, ramp_s=2, gate=gate))
+        replies, full = await asyncio.gather(streaming, memory_when_full(server, gate))
         each = (full - idle) / len(replies)
         server.kill()
         bench.record("Idle, after four turns", "Memory", idle / 1e6, "MB", ("<", 130))
@@ -62,21 +63,21 @@ async def _join(
 
 
 async def idle_conversations(bench: Bench) -> None:
-    """Each round, 200 more conversations get an answer of 18 KB, ten at a time, and are left. What
-    the server keeps of them shows as growth in resident memory; under 1 KB counts as none."""
+    """After a first 1,000, each round 400 more conversations get an answer of 18 KB and are left.
+    What the server keeps shows as growth in resident memory; under 1 KB each counts as none."""
     [server] = await bench.start(OURS)
     load = Load(Script(200, delta_chars=90), 10)
 
-    async def growth() -> float:
+    async def growth(conversations: int) -> float:
         before = server.memory_bytes()
-        for _ in range(20):
+        for _ in range(conversations // load.conversations):
             await bench.drive(server, load)
         await asyncio.sleep(0.1)
-        return (server.memory_bytes() - before) / 200
+        return (server.memory_bytes() - before) / conversations / 1e3
 
-    await growth()  # Fills the bounded caches.
+    await growth(1000)  # Fills the bounded caches, and the allocator's pools.
     for _ in bench.rounds():
-        bench.record("Idle conversations", "Memory for each", await growth() / 1e3, "KB", ("<", 1))
+        bench.record("Idle conversations", "Memory for each", await growth(400), "KB", ("<", 1))
 
 
 async def growth(bench: Bench) -> None:
@@ -91,7 +92,7 @@ async def growth(bench: Bench) -> None:
             others = [await _join(bench, stack, server, asker) for _ in range(count - 1)]
             reply = asker.begin(Script(40, pace_s=PACED.pace_s))
             seen = [Reply(reply.turn) for _ in others]
-            await together([asker.exchange(reply), *map(WebSocket.read, others, seen)])
+            await asyncio.gather(asker.exchange(reply), *map(WebSocket.read, others, seen))
             for each in (reply, *seen):
                 each.check()
 

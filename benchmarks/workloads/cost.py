@@ -8,7 +8,6 @@ from bench import Bench, Load, Targets
 from processes import (
     BASELINE,
     LANGGRAPH,
-    MOUNTED,
     OURS,
     PYDANTIC_AI,
     RELAY,
@@ -43,16 +42,17 @@ async def paced_90(bench: Bench) -> None:
 
 
 async def paced_tls(bench: Bench) -> None:
-    """As `paced`, with TLS between the server and Claude."""
+    """As `paced`, with TLS and gzip between the server and Claude."""
     key, certificate = bench.folder / "key.pem", bench.folder / "certificate.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
     names = ["-subj", "/CN=127.0.0.1", "-addext", "subjectAltName=IP:127.0.0.1"]
-    files = ["-keyout", key, "-out", certificate]
+    files = ["-keyout", str(key), "-out", str(certificate)]
     subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     url = await bench.claude.listen(tls)
-    await _paced(bench, "Paced, TLS", PACED, ANTHROPIC_BASE_URL=url, SSL_CERT_FILE=str(certificate))
+    env = {"ANTHROPIC_BASE_URL": url, "SSL_CERT_FILE": str(certificate)}
+    await _paced(bench, "Paced, TLS and gzip", PACED, **env)
 
 
 async def paced_peers(bench: Bench) -> None:
@@ -67,13 +67,15 @@ async def paced_peers(bench: Bench) -> None:
 
 
 async def burst(bench: Bench) -> None:
-    """20 conversations at once, each one turn with a tool call and 13-byte deltas. Each response
-    is written whole. The shorter the turn, the more its fixed cost counts."""
-    servers = await bench.start(OURS, MOUNTED, BASELINE)
-    long, short = Load(Script(1000), 20), Load(Script(160), 20)
+    """20 conversations at once, each one turn with a tool call. Each response is written whole.
+    The shorter the turn, the more its fixed cost counts."""
+    servers = await bench.start(OURS, BASELINE)
+    scripts = (Script(1000), Script(1000, delta_chars=90), Script(160))
     for _ in bench.rounds():
-        await bench.race("Burst, 1,000 deltas", servers, long, _beat_baseline(8, 15))
-        await bench.race("Burst, 160 deltas", servers, short)
+        for script in scripts:
+            case = f"Burst, {script.deltas:,} deltas of {script.delta_chars} bytes"
+            targets = _beat_baseline(8, 15) if script.deltas == 1000 else None
+            await bench.race(case, servers, Load(script, 20), targets)
 
 
 async def large_input(bench: Bench) -> None:
@@ -84,9 +86,8 @@ async def large_input(bench: Bench) -> None:
         ours = {}
         for size, load in loads.items():
             targets = _beat_baseline(8, 15) if size >= 150 else None
-            ours[size] = (await bench.race(f"Input of {size} KB", servers, load, targets))[
-                OURS.name
-            ]
+            costs = await bench.race(f"Input of {size} KB", servers, load, targets)
+            ours[size] = costs[OURS.name]
         bench.record("Our growth", "640 KB over 64", ours[640] / ours[64], "x", ("≤", 10))
 
 

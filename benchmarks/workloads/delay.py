@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import time
 
-from bench import Bench, Load, p99_delay_ms, p99_ms, together
+from bench import Bench, Load, p99_delay_ms, p99_ms
 from processes import BASELINE, OURS
 from script import PACED, QUICK
 
@@ -24,7 +24,7 @@ async def delay(bench: Bench) -> None:
     servers = await bench.start(OURS, BASELINE)
     load, case = Load(PACED, 200, ramp_s=2), "Added delay, p99"
     for _ in bench.rounds():
-        replies, lag = await together([bench.drive(servers[0], load), _own_lag_ms(5)])
+        replies, lag = await asyncio.gather(bench.drive(servers[0], load), _own_lag_ms(5))
         ours, baseline = p99_delay_ms(replies), p99_delay_ms(await bench.drive(servers[1], load))
         bench.record(case, OURS.name, ours, "ms", ("<", 25))
         bench.record(case, BASELINE.name, baseline, "ms")

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 
 import seeds
-from bench import Bench, Load, p99_delay_ms, together, until
+from bench import Bench, Load, p99_delay_ms, until
 from claude import Turn
 from clients import Reply, WebSocket, WrongResult
 from processes import OURS, Server
@@ -106,31 +107,44 @@ async def recovery(bench: Bench) -> None:
 
 
 async def attachments(bench: Bench) -> None:
-    """50 paced conversations stream, while another is opened four times and asked two questions.
-    Its history has ten attachments of 5 MB: five photos and five PDFs. That is more than one
-    request may hold, so the oldest are left out."""
+    """While 50 paced conversations stream, another takes ten messages, each with a file of 5 MB:
+    five photos and five PDFs. Then it is opened again for three turns. The files are more than
+    one request may hold, so the oldest are left out."""
     [server] = await bench.start(OURS)
-    async with bench.client(server) as owner:
-        for name, data in seeds.attachments():
-            await owner.ask(QUICK, attachments=[await owner.upload(name, data)])
+    files = list(seeds.attachments())
+    others = Load(Script(40, pace_s=PACED.pace_s), 50, ramp_s=0.1)
 
-    async def ask_again() -> list[Reply]:
-        async with bench.client(server, owner) as client:
-            await asyncio.sleep(0.5)
-            await client.replay()
-            return [await client.ask(QUICK) for _ in range(2)]
+    async def beside_others(case: str, work: Awaitable[object]) -> None:
+        task, replies = asyncio.ensure_future(work), []
+        while not task.done():
+            replies += await bench.drive(server, others)
+        task.result()
+        worst = max(delay for reply in replies for delay in reply.delays())
+        bench.record(case, "Others' added delay, p99", p99_delay_ms(replies), "ms", ("<", 25))
+        bench.record(case, "Others' added delay, worst", worst * 1000, "ms")
 
-    async def keep_asking() -> None:
-        for _ in range(4):
-            await ask_again()
+    async def attach(owner: WebSocket) -> None:
+        async with owner:
+            for name, data in files:
+                await owner.ask(QUICK, attachments=[await owner.upload(name, data)])
+
+    async def ask_again(owner: WebSocket) -> None:
+        async with owner:
+            await asyncio.sleep(0.2)  # Until the others stream.
+            await owner.replay()
+            for _ in range(3):
+                await owner.ask(QUICK)
 
     for _ in bench.rounds():
-        load = Load(Script(120, pace_s=PACED.pace_s), 50, ramp_s=0.5)
-        others, _ = await together([bench.drive(server, load), keep_asking()])
-        worst = max(delay for reply in others for delay in reply.delays())
-        bench.record("The others' added delay", "p99", p99_delay_ms(others), "ms", ("<", 25))
-        bench.record("The others' added delay", "Worst", worst * 1000, "ms")
-        cost, replies = await bench.cpu_ms(server, ask_again())
-        case = "With the attachments"
-        bench.record(case, "A request's size", replies[0].turn.request_bytes / 1e6, "MB")
-        bench.record(case, "CPU to open it and take two turns", cost, "ms")
+        owner = bench.client(server)
+        await beside_others("Uploading and sending them", attach(owner))
+        await beside_others("Opening it again", ask_again(owner))
+        async with owner:
+            await owner.replay()
+            for name in ("CPU for the first turn", "CPU for the next"):
+                cost, reply = await bench.cpu_ms(server, owner.ask(QUICK))
+                bench.record("Opened again, alone", name, cost, "ms")
+        size = reply.turn.request_bytes
+        if size < seeds.FILE_BYTES:
+            raise WrongResult("the files did not reach Claude")
+        bench.record("Opened again, alone", "A request's size", size / 1e6, "MB")
