@@ -372,6 +372,19 @@ async def test_a_dropped_listener_comes_back_and_says_so(join, cluster, database
     assert (await other.head(KEY)).holder == store.node
 
 
+async def test_a_node_whose_appends_fail_is_unhealthy(join, cluster, database):
+    store = await join(f"{database}?lease_s=1")
+    cluster.sql(database, "ALTER TABLE backstream.records ADD CONSTRAINT broken CHECK (false)")
+    with pytest.raises(StoreError) as caught:
+        await store.append(adding(0))
+    assert "ann" not in str(caught.value)  # PostgreSQL's own message quotes the row.
+    with pytest.raises(StoreError, match="failing"):
+        await store.check()
+    cluster.sql(database, "ALTER TABLE backstream.records DROP CONSTRAINT broken")
+    await store.append(adding(0))
+    assert await store.records(KEY, 9) == [b"{}"]
+
+
 async def test_work_waits_out_a_restart(join, cluster, database):
     store = await join(f"{database}?lease_s=60")
     await store.check()
@@ -402,6 +415,34 @@ async def test_a_bad_url_is_explained_without_its_password(cluster, url, kind, a
         with pytest.raises(kind, match=advice) as caught:
             await open_store(f"postgresql://{url}", Ears())
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_pooler_that_drops_notifications_is_refused_untouched(join, cluster, database):
+    sent = bytearray()
+
+    async def pool(client, to_client):
+        async def forward():
+            while data := await client.read(65536):
+                sent.extend(data)
+                to_server.write(data)
+            to_server.close()
+
+        server, to_server = await asyncio.open_connection("127.0.0.1", cluster.port)
+        tasks.create_task(forward())
+        with contextlib.closing(to_client), contextlib.suppress(EOFError, OSError):
+            while head := await server.readexactly(5):
+                body = await server.readexactly(int.from_bytes(head[1:]) - 4)
+                if head[:1] != b"A":
+                    to_client.write(head + body)
+
+    async with asyncio.TaskGroup() as tasks:
+        pooler = await asyncio.start_server(
+            lambda *ends: tasks.create_task(pool(*ends)), "127.0.0.1"
+        )
+        url = database.replace(f":{cluster.port}/", f":{pooler.sockets[0].getsockname()[1]}/")
+        with contextlib.closing(pooler), pytest.raises(ConfigError, match="session mode"):
+            await join(f"{url}?sslmode=disable&lease_s=0.4")
+    assert b"NOTIFY" in sent and b"SET " not in sent
 
 
 async def test_a_database_that_cannot_be_used_is_refused(join, cluster, database):

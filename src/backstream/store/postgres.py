@@ -144,6 +144,7 @@ class PostgresStore:
 
     async def check(self) -> None:
         self._peers.check()
+        self._appends.check()  # A full disk may still take a heartbeat.
 
     async def _fetch(self, query: str, *arguments: object) -> list[Any]:
         rows: list[Any] = await self._queries.submit((query, *arguments))

@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import math
 import re
+import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -53,6 +54,10 @@ _BAD_SETUP = (
     asyncpg.InvalidCatalogNameError,
     asyncpg.SyntaxOrAccessError,
 )
+_POOLED = (
+    "PostgreSQL's notifications do not arrive. Connect directly, or through a pooler in session"
+    " mode: one in transaction mode drops them."
+)
 _BAD_URL = (
     "Cannot read the store's URL. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, and"
     " percent-encode any of @ / ? # [ ] in the password. Options such as sslmode are libpq's."
@@ -76,18 +81,36 @@ class Address:
         self._dsn = f"{base}?{urlencode(options)}"
 
     async def connect(self, name: str) -> asyncpg.Connection:
-        settings = {"application_name": f"backstream {name}"}
-        try:
-            db = await asyncpg.connect(self._dsn, timeout=_TIMEOUT_S, server_settings=settings)
-        except (ValueError, OverflowError) as error:
-            if isinstance(error, OSError):  # A certificate that fails is both.
-                raise
-            raise ConfigError(_BAD_URL) from None
+        db = await self._dial(server_settings={"application_name": f"backstream {name}"})
         try:
             await db.execute(_SETTINGS, timeout=_TIMEOUT_S)
         except BaseException:
             db.terminate()
             raise
+        return db
+
+    async def check_sessions(self) -> None:
+        """Call this first. A transaction pooler would lose every Stop sent to another node, and
+        hand our settings to the application's own queries."""
+        channel, heard = f"backstream_{secrets.token_hex(8)}", asyncio.Event()
+        with contextlib.ExitStack() as stack:
+            stack.callback((listener := await self._dial(statement_cache_size=0)).terminate)
+            stack.callback((speaker := await self._dial()).terminate)
+            async with asyncio.timeout(_TIMEOUT_S):
+                await listener.add_listener(channel, lambda *_: heard.set())
+                await speaker.execute(f"NOTIFY {channel}")
+            try:
+                await asyncio.wait_for(heard.wait(), self.lease_s / 2)
+            except TimeoutError:
+                raise ConfigError(_POOLED) from None
+
+    async def _dial(self, **options: Any) -> asyncpg.Connection:
+        try:
+            db: asyncpg.Connection = await asyncpg.connect(self._dsn, timeout=_TIMEOUT_S, **options)
+        except (ValueError, OverflowError) as error:
+            if isinstance(error, OSError):  # A certificate that fails is both.
+                raise
+            raise ConfigError(_BAD_URL) from None
         return db
 
 
@@ -127,7 +150,9 @@ async def prepare(db: asyncpg.Connection, *, create: bool) -> str:
 async def visiting(url: str, *, create: bool) -> AsyncIterator[asyncpg.Connection]:
     """A connection for an operator's command, which is no node and may take its time."""
     with opening():
-        db = await Address(url).connect("command")
+        address = Address(url)
+        await address.check_sessions()
+        db = await address.connect("command")
         try:
             await prepare(db, create=create)
             await db.execute("SET statement_timeout = 0; RESET enable_seqscan")
@@ -185,6 +210,12 @@ class Lane:
         self._jobs: deque[_Job] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._failing_until = 0.0
+
+    def check(self) -> None:
+        """A failure is forgotten in time, or a node that gets no more work would stay unhealthy."""
+        if time.monotonic() < self._failing_until:
+            raise StoreError("PostgreSQL is failing this node's work.")
 
     def submit(self, argument: Any) -> asyncio.Future[Any]:
         """Cancelling the future stops the wait, and not the job."""
@@ -234,7 +265,9 @@ class Lane:
         pause = 0.0
         while True:
             try:
-                return await link.run(self._work, [job.argument for job in jobs])
+                results = await link.run(self._work, [job.argument for job in jobs])
+                self._failing_until = 0
+                return results
             except _BAD_JOB as error:
                 if len(jobs) == 1:
                     return [failure(error)]
@@ -242,6 +275,7 @@ class Lane:
             except Exception as error:
                 # The first repeat is free: the connection may have died long ago.
                 if pause and (self._closed or time.monotonic() > jobs[-1].deadline):
+                    self._failing_until = time.monotonic() + self._patience_s
                     return [failure(error) for _ in jobs]
             await asyncio.sleep(pause)
             pause = min(2 * pause + 0.01, 0.25)

@@ -21,11 +21,6 @@ log = logging.getLogger(__name__)
 
 _PIECE = 7900  # A notification holds fewer than 8000 bytes.
 _GATHER_S = 0.005  # Each NOTIFY takes a lock on the whole cluster, so text goes in batches.
-_ECHO_S = 10
-_POOLED = (
-    "PostgreSQL's notifications do not arrive. Connect directly, or through a pooler in session"
-    " mode: one in transaction mode drops them."
-)
 
 
 class Peers:
@@ -41,18 +36,16 @@ class Peers:
         self._pieces: list[str] = []
         self._sending: asyncio.Task[None] | None = None
         self._beating: asyncio.Task[None] | None = None
-        self._echoed = asyncio.Event()
         self._dropped = asyncio.Event()
         self._beaten = 0.0
 
     async def join(self) -> None:
+        await self._address.check_sessions()
         await self._connect()
         try:
-            await self._echo()
             await self._beat()
         except BaseException:
             self._db.terminate()
-            self._sender.close()
             raise
         self._beating = asyncio.create_task(self._beat_forever(), context=contextvars.Context())
 
@@ -87,15 +80,6 @@ class Peers:
         self._db = db
         self._dropped = dropped = asyncio.Event()
         db.add_termination_listener(lambda _: dropped.set())
-
-    async def _echo(self) -> None:
-        """Without notifications, a Stop sent to another node would be lost in silence."""
-        try:
-            await self._sender.run(self._notify, [(self._node, [])])
-            async with asyncio.timeout(_ECHO_S):
-                await self._echoed.wait()
-        except TimeoutError:
-            raise ConfigError(_POOLED) from None
 
     async def _beat(self) -> bool:
         lease, first = timedelta(seconds=self._address.lease_s), not self._beaten
@@ -146,7 +130,6 @@ class Peers:
         self._pieces.append(piece)
         if to_come == "0":
             whole, self._pieces = "".join(self._pieces), []
-            self._echoed.set()
             for message in msgspec.msgpack.decode(base64.b64decode(whole)):
                 asyncio.get_running_loop().call_soon(self._listener.received, message)
 
