@@ -91,9 +91,10 @@ class Bench(AsyncExitStack):
         self.servers.append(server)
         self.callback(server.kill)
         await server.start()
-        # Node compiles what it runs often, so it needs far more than Python's imports do.
-        warm_up = Load(Script(100), 10, turns=10) if "node" in kind.command else Load(QUICK, 4)
-        await self.drive(server, warm_up)
+        await self.drive(server, Load(QUICK, 4))
+        if "node" in kind.command:  # It compiles what it runs often, so it needs far more.
+            await self.drive(server, Load(Script(100), 10, turns=10))
+            await self.drive(server, Load(Script(200, pace_s=0.003), 10, turns=4))
         return server
 
     def client(self, server: Server, like: WebSocket | None = None) -> WebSocket:
