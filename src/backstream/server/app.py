@@ -13,6 +13,8 @@ from backstream.server import page as pages
 from backstream.server import rest, ws
 from backstream.server.backend import Backend
 from backstream.server.conversations import Conversations
+from backstream.server.frontends import ag_ui, ai_sdk_ws
+from backstream.server.frontends.ai_sdk import AiSdk
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +26,12 @@ class App:
         self.backend = backend
         self.gate = backend.gate
         self.conversations = Conversations(backend)
+        ai_sdk = AiSdk(backend, ai_sdk_version)
         routes = [
             *ws.routes(backend),
+            *ai_sdk.routes(),
+            *ai_sdk_ws.routes(backend, ai_sdk),
+            *ag_ui.routes(backend),
             *rest.routes(backend, self.conversations),
             *pages.routes(page or pages.Page()),
         ]

@@ -1,0 +1,101 @@
+"""The server of the AI SDK's `WebSocketChatTransport`: many requests on one socket."""
+
+import asyncio
+import functools
+import itertools
+from typing import Any, Literal
+
+import msgspec
+from starlette.routing import BaseRoute, WebSocketRoute
+
+from backstream.errors import ConfigError, Refused, StoreError
+from backstream.server import http
+from backstream.server.backend import Backend
+from backstream.server.frontends.ai_sdk import AiSdk, Body
+from backstream.server.frontends.follow import public
+from backstream.server.frontends.posted import max_body_bytes
+from backstream.server.frontends.writer import Chunk
+from backstream.server.sockets import Socket, SocketEndpoint
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _Frame(msgspec.Struct, rename="camel"):
+    type: Literal["send", "resume", "abort"]
+    request_id: str
+    id: Any = None
+    body: dict[str, Any] | None = None
+
+
+def routes(backend: Backend, ai_sdk: AiSdk) -> list[BaseRoute]:
+    serve = functools.partial(_serve, backend, ai_sdk)
+    return [WebSocketRoute("/ai-sdk", SocketEndpoint(backend.gate, serve))]
+
+
+async def _serve(backend: Backend, ai_sdk: AiSdk, socket: Socket) -> None:
+    active: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
+
+    async def serve_one(frame: _Frame, data: bytes, aborted: asyncio.Event) -> None:
+        try:
+            await _request(ai_sdk, socket, frame, data, aborted)
+        finally:
+            del active[frame.request_id]
+
+    release = backend.gate.hold(socket.user)
+    try:
+        async with asyncio.TaskGroup() as requests:
+            async for data in socket.frames():
+                # A socket may have been idle since its user signed out.
+                if await backend.gate.identify(socket.connection) != socket.user:
+                    raise Refused("unauthorized", "Please sign in again.")
+                if len(data) > (limit := max_body_bytes(backend.limits)):
+                    raise Refused("too_large", f"A frame can have {limit:,} bytes at most.")
+                frame = http.parse(data, _Frame)
+                if frame.type != "abort" and frame.request_id not in active:
+                    aborted = asyncio.Event()
+                    task = requests.create_task(serve_one(frame, data, aborted))
+                    active[frame.request_id] = task, aborted
+                elif frame.type == "abort" and frame.request_id in active:
+                    active[frame.request_id][1].set()
+            for task, aborted in active.values():
+                if not aborted.is_set():  # Its turn goes on. A Stop must still be stored.
+                    task.cancel()
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+    finally:
+        release()
+
+
+async def _request(
+    ai_sdk: AiSdk, socket: Socket, frame: _Frame, data: bytes, aborted: asyncio.Event
+) -> None:
+    numbers, begun = itertools.count(), False
+
+    async def reply(type: str, **fields: Any) -> None:
+        await socket.send(_encode({"type": type, "requestId": frame.request_id, **fields}))
+
+    async def output(chunks: list[Chunk]) -> None:
+        nonlocal begun
+        if not begun:
+            begun = True
+            await reply("start")
+        for chunk in chunks:
+            await reply("chunk", sequence=next(numbers), chunk=chunk)
+
+    try:
+        body = http.parse(data, Body) if frame.type == "send" else None
+        if body:
+            body.context = (frame.body or {}).get("context")
+        async with ai_sdk.following(socket.connection, socket.user, frame.id, body) as follower:
+
+            async def until_aborted() -> None:
+                await aborted.wait()
+                await follower.begun.wait()  # Or the message might be stored after its Stop.
+
+            await follower.run(output, until_aborted)
+            if aborted.is_set():
+                await follower.stop()
+    except (Refused, StoreError, ConfigError) as error:
+        await reply("error", errorText=public(error).message)
+    else:
+        await reply("end" if begun else "no-active")
