@@ -138,6 +138,8 @@ class _Recording(Span):
     def fail(self, error_type: str) -> None:
         from opentelemetry.trace import StatusCode
 
+        if error_type == "stopped":  # The person asked for that.
+            return
         self._labels["error.type"] = error_type
         self._span.set_attribute("error.type", error_type)
         self._span.set_status(StatusCode.ERROR)
@@ -147,6 +149,8 @@ class _Recording(Span):
         self.measures.setdefault("client.inference.time_to_first_chunk", waited)
 
     def finish(self, *, id: str, model: str, stop_reason: str, usage: dict[str, Any]) -> None:
+        if not (id or usage):  # No response began, and zeros would skew the histograms.
+            return
         read = usage.get("cache_read_input_tokens") or 0
         written = usage.get("cache_creation_input_tokens") or 0
         tokens = {

@@ -1,5 +1,6 @@
 """A tool that the server declares and the person's browser runs."""
 
+import time
 from typing import Any, Unpack
 
 from backstream.conversation.channel import CallChannel, Unanswered
@@ -36,21 +37,20 @@ class BrowserTool(Tool):
     async def _ask(self, arguments: dict[str, Any], ctx: Context[Any]) -> Any:
         channel = ctx.channel
         assert isinstance(channel, CallChannel)
-        label, wait_s = (
-            channel.call.label or WORKING,
-            self.timeout or channel.run.limits.tool_timeout_s,
-        )
+        label = channel.call.label or WORKING
+        wait_s = self.timeout or channel.run.limits.tool_timeout_s
         runner = None
         if self._once:  # Every open tab hears of the call, so one must claim it first.
-            ask = Ask("", tool=self.name)
-            claim = await channel.question("claim", "browser", label, ask, _CLAIM, expiry_s=wait_s)
+            ask, expires = Ask("", tool=self.name), time.time() + wait_s
+            claim = await channel.question("claim", "browser", label, ask, _CLAIM, expires=expires)
             if claim.declined is not None:
                 raise ToolError(claim.declined)
             runner = claim.value
         ask, schema = Ask("", None, self.name, arguments, runner), self._result.schema
+        expires = time.time() + wait_s
         try:
             answer = await channel.question(
-                "run", "browser", label, ask, schema, expiry_s=wait_s, stoppable=self.read_only
+                "run", "browser", label, ask, schema, expires=expires, stoppable=self.read_only
             )
         except Unanswered:
             raise OutcomeUnknown("The browser did not answer in time.") from None

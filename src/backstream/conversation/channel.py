@@ -21,10 +21,13 @@ from backstream.errors import ToolError
 from backstream.events import Ask, Card
 from backstream.tools import results
 from backstream.tools.shape import Shape
+from backstream.tools.tool import legible
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_CHARS = 500
+_EXPIRED = "Nobody answered in time."
+_SETTLE_S = 0.1
 
 
 class Interrupted(ToolError):
@@ -99,7 +102,7 @@ class CallChannel:
         if threading.get_ident() != self._thread:  # A sync tool, through `asyncio.run`.
             asking = asyncio.run_coroutine_threadsafe(self.ask(question, answer_type), self._loop)
             return await asyncio.wrap_future(asking)
-        shape, label = Shape(answer_type), plain.clean(question)
+        shape, label = Shape(answer_type), legible(question)
         while True:
             # With its words in the key, an old answer is never taken for another question's.
             key = f"q{next(self._asks)}-{hashlib.sha256(label.encode()).hexdigest()[:8]}"
@@ -111,7 +114,7 @@ class CallChannel:
             try:
                 return shape.validate(answer.value)
             except ValueError as error:  # The type has rules that its schema cannot express.
-                label = f"{plain.clean(question)}\n{error}"
+                label = legible(f"{question}\n{error}")
 
     async def question(
         self,
@@ -121,7 +124,7 @@ class CallChannel:
         ask: Ask | None = None,
         schema: dict[str, Any] | None = None,
         *,
-        expiry_s: float | None = None,
+        expires: float | None = None,
         stoppable: bool = True,
     ) -> r.Answered:
         """Journal a question, unless it is there already, and wait for its stored answer.
@@ -132,7 +135,10 @@ class CallChannel:
         if id not in run.turn.questions:
             if self.stopping:
                 raise Interrupted("The turn was stopped before the person answered.")
-            expires = time.time() + (expiry_s or run.limits.approval_expiry_s)
+            if expires is None:
+                expires = time.time() + run.limits.approval_expiry_s
+            elif expires <= time.time():
+                raise Unanswered(_EXPIRED)
             self._commit(
                 r.Asked(id, self.call.id, kind, label, expires, ask and replace(ask, id=id), schema)
             )
@@ -145,12 +151,23 @@ class CallChannel:
                         raise Interrupted("The turn was stopped before the person answered.")
                     await run.journal.changed()
         except TimeoutError:
-            if not question.answered:
-                raise Unanswered("Nobody answered in time.") from None
+            self._expire(question)
+        except asyncio.CancelledError:
+            # Either the tool has given up waiting, or the node is going down and about to close
+            # this channel. Then the question must stay open for the next node.
+            self._loop.call_later(_SETTLE_S, self._expire, question)
+            raise
         finally:
             self._count_open(-1)
         await run.journal.commit()
+        if not question.answered or question.answered.declined == _EXPIRED:
+            raise Unanswered(_EXPIRED)
         return question.answered
+
+    def _expire(self, question: Question) -> None:
+        """The call may go on, and must not seem to wait for the person."""
+        if not (question.answered or self.stopping):
+            self._on_loop(self._commit, r.Answered(question.asked.id, declined=_EXPIRED))
 
     def _must_end(self) -> bool:
         """A leaving node hands a repeatable call over, with its question still open."""

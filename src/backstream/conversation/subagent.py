@@ -18,11 +18,10 @@ from backstream.conversation.host import Setup
 from backstream.conversation.service import Service
 from backstream.errors import BackstreamError, OutcomeUnknown, Refused, ToolError
 from backstream.tools.context import Context
-from backstream.tools.tool import Tool, ToolOptions, check_options
+from backstream.tools.tool import Tool, ToolOptions, Toolset, check_options
 from backstream.transcript import Transcript
 
 _TASK = "task"
-_MAX_DEPTH = 5
 _TIMEOUT_S = 3600  # Its own limits bound each of its steps.
 _SCHEMA = {
     "type": "object",
@@ -50,7 +49,7 @@ class SubAgent(Tool):
     @property
     def read_only(self) -> bool:
         """Asked late, since the agent may get its tools after it has become one."""
-        return self._declared_read_only or _only_reads(self.setup, set())
+        return self._declared_read_only or all(map(_only_reads, self.setup.tools))
 
     @read_only.setter
     def read_only(self, declared: bool) -> None:
@@ -60,8 +59,6 @@ class SubAgent(Tool):
         channel = ctx.channel
         assert isinstance(channel, CallChannel) and isinstance(channel.run.host, Service)
         run, service = channel.run, channel.run.host.child(self.setup, ctx.deps)
-        if run.key.conversation.count("/") >= _MAX_DEPTH:
-            raise ToolError("Agents are nested too deeply. Do this task yourself.")
         key = run.key._replace(conversation=f"{run.key.conversation}/{channel.call.row}")
         with service.conversation(key) as conversation:
             delegation = _Delegation(channel, service, conversation)
@@ -77,14 +74,10 @@ class SubAgent(Tool):
             return await delegation.result()
 
 
-def _only_reads(setup: Setup, seen: set[Setup]) -> bool:
-    seen.add(setup)
-    return all(
-        tool.setup in seen or _only_reads(tool.setup, seen)
-        if isinstance(tool, SubAgent)
-        else isinstance(tool, dict) or (isinstance(tool, Tool) and tool.read_only)
-        for tool in setup.tools
-    )
+def _only_reads(tool: Tool | Toolset | dict[str, Any]) -> bool:
+    if isinstance(tool, dict):  # Of the server tools, only the API's MCP connector has effects.
+        return tool.get("type") != "mcp_toolset"
+    return isinstance(tool, Tool) and tool.read_only
 
 
 class _Delegation:
@@ -137,7 +130,7 @@ class _Delegation:
                     asked.label,
                     asked.ask,
                     asked.schema,
-                    expiry_s=asked.expires - asked.at,
+                    expires=asked.expires,
                     stoppable=asked.kind != "browser",
                 )
             command: c.Command = c.Answer(asked.id, answer.value, answer.declined)
@@ -172,4 +165,11 @@ class _Delegation:
         if turn.ended.reason != "complete":
             error = Interrupted if turn.ended.reason == "stopped" else ToolError
             raise error(f"The agent did not finish ({turn.ended.reason}). {taken}")
-        return convert(state.outputs[_TASK]) if convert else self._transcript.answer
+        return convert(state.outputs[_TASK]) if convert else _with_sources(self._transcript)
+
+
+def _with_sources(transcript: Transcript) -> str:
+    """Citations do not pass from one conversation to another, so they go as text."""
+    sources = dict.fromkeys(item for item in transcript.items if isinstance(item, e.Source))
+    lines = [f"- {source.title} {source.url or ''}".rstrip() for source in sources]
+    return "\n".join([transcript.answer, "", "Sources:", *lines]) if lines else transcript.answer

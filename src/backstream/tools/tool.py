@@ -134,7 +134,7 @@ class Tool:
         except Exception:
             log.exception("status= of tool %s failed", self.name)
             return WORKING
-        text = _legible(" ".join(text.split(maxsplit=MAX_LABEL_CHARS)))
+        text = legible(" ".join(text.split(maxsplit=MAX_LABEL_CHARS)))
         return text[: MAX_LABEL_CHARS - 1] + "…" if len(text) > MAX_LABEL_CHARS else text or WORKING
 
     async def question(self, arguments: dict[str, Any], ctx: Context[Any]) -> str | None:
@@ -149,7 +149,7 @@ class Tool:
             return NEUTRAL_QUESTION if label == WORKING else f"{label}: {NEUTRAL_QUESTION.lower()}"
         if len(answer) > MAX_QUESTION_CHARS:
             raise ToolError("The tool did not run: its input is too long for a person to approve.")
-        return _legible(answer.replace("\r\n", "\n"))
+        return legible(answer)
 
     async def invoke(self, arguments: dict[str, Any], ctx: Context[Any]) -> object:
         """Run the tool. Cancelling a sync one waits for its thread, unless cancelled again."""
@@ -180,5 +180,6 @@ class Toolset(Protocol):
         """Release everything. The toolset can be used again, also on another event loop."""
 
 
-def _legible(text: str) -> str:
-    return _DECEPTIVE.sub("\ufffd", plain.clean(text))
+def legible(text: str) -> str:
+    """Text that reads as it is, for a person who decides by it."""
+    return _DECEPTIVE.sub("\ufffd", plain.clean(text).replace("\r\n", "\n"))
