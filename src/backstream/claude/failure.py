@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from backstream import plain
 from backstream.errors import BackstreamError
 
 # transient: send it again. too_long, rejected: change the history. permanent: give up.
@@ -38,7 +39,7 @@ class Failure(BackstreamError):
     def __init__(
         self, kind: Kind, type: str, detail: str, *, status: int = 0, wait_s: float | None = None
     ) -> None:
-        super().__init__(f"{type}: {detail[:2000]}")
+        super().__init__(plain.clean(f"{type}: {detail[:2000]}"))
         self.kind = kind
         self.type = type
         self.wait_s = wait_s

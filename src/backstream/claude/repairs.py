@@ -126,6 +126,7 @@ def for_failure(history: History, failure: Failure) -> Iterator[tuple[Repaired, 
 def _safer(history: History) -> Iterator[Repaired]:
     yield Repaired("thinking")
     yield Repaired("references")
+    yield Repaired("no_files", history.proven)
     yield Repaired("no_files")  # Too many files in all must not cost the one that was just sent.
     # What the API has never accepted is the first suspect. But a rule may also have changed.
     for name in ("plain", "no_results", "words", "this_turn", "this_message"):

@@ -6,6 +6,7 @@ import time
 
 from backstream import records as r
 from backstream.conversation.execution import NOT_RUN, UNKNOWN, Execution
+from backstream.conversation.hooks import within
 from backstream.conversation.run import Run
 from backstream.conversation.state import Call
 from backstream.errors import ToolError
@@ -19,11 +20,15 @@ _AGAIN = "This was already done for the answer that is being replaced. Do it aga
 
 async def run_calls(run: Run) -> None:
     """Take the open calls as far as they can go. If only approvals are missing, pause the turn."""
-    turn = run.turn
-    executions = [Execution(run, call) for call in turn.open_calls()]
-    ready = [execution for execution in executions if await _admit(run, execution)]
-    if turn.stopping:  # It came while a call was being admitted.
-        ready = [execution for execution in ready if await _admit(run, execution)]
+    turn, ready = run.turn, []
+    if not turn.stopping:
+        async with run.interruptible():
+            executions = [Execution(run, call) for call in turn.open_calls()]
+            ready = [each for each in executions if await _admit(run, each)]
+    if turn.stopping:
+        await close_calls(run)
+    if turn.stopping or run.leaving:
+        return
     approvals = [call.approval for call in turn.calls.values() if call.approval]
     waiting = [q.asked for q in turn.open_questions() if q in approvals]
     harmless = [each for each in ready if each.read_only and not each.call.approval]
@@ -61,8 +66,12 @@ async def close_calls(run: Run) -> None:
 
 
 async def _close(execution: Execution) -> None:
-    started = execution.call.started
-    if started and started.effects:
+    call = execution.call
+    if call.problem:
+        await execution.finish("failed", call.problem)
+    elif call.approval and call.approval.declined:
+        await execution.finish("denied", call.approval.declined)
+    elif call.started and call.started.effects:
         await execution.finish("unknown", UNKNOWN)
     else:
         await execution.finish("stopped", NOT_RUN)
@@ -71,13 +80,8 @@ async def _close(execution: Execution) -> None:
 async def _admit(run: Run, execution: Execution) -> bool:
     """Whether the call may run once it has its approval. If not, it gets its result here."""
     call, approval = execution.call, execution.call.approval
-    if call.problem:
-        await execution.finish("failed", call.problem)
-    elif approval and approval.answered and approval.answered.declined:
-        await execution.finish("denied", approval.answered.declined)
-    elif run.turn.stopping or (
-        call.started and not (call.started.repeatable and execution.repeatable)
-    ):
+    ran = call.started and not (call.started.repeatable and execution.repeatable)
+    if call.problem or (approval and approval.declined) or ran:
         await _close(execution)
     elif approval and not approval.answered and time.time() >= approval.asked.expires:
         await execution.finish("denied", _EXPIRED)
@@ -99,8 +103,7 @@ async def _validate_and_ask(run: Run, execution: Execution, call: Call) -> None:
     execution.arguments = tool.validate(call.input)
     if call.approval or call.started:
         return
-    async with asyncio.timeout(run.limits.hook_timeout_s):
-        question = await tool.question(execution.arguments, run.ctx)
+    question = await within(run.limits.hook_timeout_s, tool.question, execution.arguments, run.ctx)
     if call.name in run.turn.replaced_effects:
         question = f"{question or call.label or 'An action'}\n{_AGAIN}"
     if question:

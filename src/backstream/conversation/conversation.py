@@ -8,13 +8,15 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from typing import Any
 
 from backstream import commands as c
 from backstream import events as e
 from backstream import records as r
 from backstream.conversation import rules, view
 from backstream.conversation.feed import Feed, Viewer, parse_cursor
+from backstream.conversation.hooks import HookQueue
 from backstream.conversation.host import Host
 from backstream.conversation.journal import CANNOT_SAVE, Journal
 from backstream.conversation.relay import Mirror, Relay
@@ -45,6 +47,7 @@ class Conversation:
         self.feed = Feed(store, key)
         self.journal: Journal | None = None  # Loaded for the first command; viewers need none.
         self.worker: asyncio.Task[None] | None = None
+        self.hooks = HookQueue(host.setup.limits.hook_timeout_s, self._spawn)
         self._store = store
         self._relay = relay
         self._on_unused = on_unused
@@ -68,7 +71,7 @@ class Conversation:
             self._forget_if_unused()
 
     def _forget_if_unused(self) -> None:
-        if not (self._users or self.worker or (self.journal and self.journal.writing)):
+        if not (self._users or self.worker):
             self._stop_mirror()
             self._on_unused(self)
 
@@ -84,8 +87,9 @@ class Conversation:
         ahead = incarnation and (
             incarnation != self.feed.incarnation or position > self.feed.position
         )
-        if self._stale or ahead or (self._holder and not self._mirror):
-            await self.refresh()
+        if ahead or (self._holder and not self._mirror):
+            self._stale = True
+        await self._freshen()
         after = self.feed.cursor if after == NOW else after
         viewer = Viewer(self.feed, after, max_backlog or self.host.setup.limits.max_viewer_backlog)
         self._start_mirror()
@@ -209,10 +213,11 @@ class Conversation:
         try:
             await journal.commit()  # Only now is the conversation ours.
             while state.has_work and state.paused_until is None:
-                if self.host.root.phase != "serving":
+                if not self.host.takes_turns:
                     journal.add(r.Paused(0))
                 elif turn := state.running:
-                    self._run = Run(self._hosts.pop(turn.message.id, self.host), journal, turn)
+                    host = self._hosts.pop(turn.message.id, self.host)
+                    self._run = Run(host, journal, turn, self.hooks)
                     self._notice_stop()
                     await take_turn(self._run)
                     self._run.over.set()
@@ -241,6 +246,7 @@ class Conversation:
         """Wait until this node has finished with a turn, and its hooks have run."""
         if self._run and self._run.turn.message.id == turn:
             await self._run.over.wait()
+        await self.hooks.settled()
 
     def interrupt(self) -> None:
         """Make the running turn notice that the node is leaving."""
@@ -260,7 +266,6 @@ class Conversation:
             self._unload()
             self.refresh_soon()
         self._notice_stop()
-        self._forget_if_unused()
 
     def _unload(self) -> None:
         if self.journal:
@@ -275,8 +280,12 @@ class Conversation:
 
     async def refresh(self) -> None:
         """Learn what other nodes have done. Raises `StoreError`."""
+        self._stale = True
+        await self._freshen()
+
+    async def _freshen(self) -> None:
+        """The lock also waits out a read that someone else began."""
         with self.in_use():
-            self._stale = True
             async with self._lock:
                 if self._stale:
                     await self._catch_up()
@@ -290,8 +299,14 @@ class Conversation:
             self._stop_mirror()
         self._stale = True
         if self._users or self.worker:
-            self._users += 1
-            self.host.spawn(refresh()).add_done_callback(self._leave)
+            self._spawn(refresh())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that keeps this conversation in memory."""
+        self._users += 1
+        task = self.host.spawn(work)
+        task.add_done_callback(self._leave)
+        return task
 
     def _leave(self, _: object) -> None:
         self._users -= 1
@@ -353,7 +368,8 @@ class Conversation:
         if head and len(records) != head.length:  # It has just been deleted.
             self._stale = True
             return None
-        self.journal = Journal(self.feed, head, records, self.host.setup.limits, self._settled)
+        limits = self.host.setup.limits
+        self.journal = Journal(self.feed, head, records, limits, self._spawn, self._settled)
         return self.journal
 
     def _start_mirror(self) -> None:

@@ -1,6 +1,7 @@
 """One call of a tool: its start, its time limit, Stop, and its result."""
 
 import asyncio
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -101,7 +102,9 @@ class Execution:
                 self.arguments, dataclasses.replace(self._ctx, channel=channel)
             )
             return await results.to_content(value, self._run.limits.max_result_chars)
-        except (Exception, SystemExit) as error:
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            raise
+        except BaseException as error:
             return error
 
     async def _wait(self, task: asyncio.Task[Any], channel: CallChannel) -> None:
@@ -161,6 +164,8 @@ class Execution:
     def tell(
         self, state: State, result: Content | None = None, error: BaseException | None = None
     ) -> None:
-        call = self.call
-        update = CallUpdate(call.id, call.name, call.input, state, result, error)
-        self._run.tell("on_call", update, self._ctx)
+        if self._run.host.hooks("on_call"):
+            # Copies, since a hook that redacts them for its log must not change what runs.
+            input, result = copy.deepcopy((self.call.input, result))
+            update = CallUpdate(self.call.id, self.call.name, input, state, result, error)
+            self._run.tell("on_call", update, self._ctx)

@@ -83,17 +83,18 @@ async def within(seconds: float, function: Hook, *args: Any) -> Any:
 
 
 class HookQueue:
-    """Calls one turn's hooks in order, beside the turn, so that a slow one holds up no text."""
+    """Calls a conversation's hooks in order, beside its turns, so a slow one holds up nothing."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, spawn: Callable[..., asyncio.Task[None]]) -> None:
         self._timeout_s = timeout_s
+        self._spawn = spawn
         self._waiting: list[tuple[Hook, Context[Any], object]] = []
         self._task: asyncio.Task[None] | None = None
 
     def tell(self, hooks: Sequence[Hook], ctx: Context[Any], news: object) -> None:
         self._waiting += [(hook, ctx, news) for hook in hooks]
         if self._waiting and (self._task is None or self._task.done()):
-            self._task = asyncio.create_task(self._call_all())
+            self._task = self._spawn(self._call_all())
 
     async def settled(self, timeout_s: float | None = None) -> None:
         if self._task and not self._task.done():

@@ -83,6 +83,11 @@ class Host:
     def root(self) -> "Host":
         return self.parent.root if self.parent else self
 
+    @property
+    def takes_turns(self) -> bool:
+        """A sub-agent's turn is part of its parent's, which a drain lets finish."""
+        return self.root.phase == "serving" or bool(self.parent and self.root.phase == "draining")
+
     def hooks(self, name: HookName) -> list[Hook]:
         """A sub-agent's usage and calls are its parent's too."""
         own = self.setup.hooks[name]

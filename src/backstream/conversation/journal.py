@@ -12,6 +12,7 @@ from backstream import events as e
 from backstream import records as r
 from backstream.conversation import view
 from backstream.conversation.feed import Feed, cursor
+from backstream.conversation.host import Spawn
 from backstream.conversation.state import State
 from backstream.errors import StoreError
 from backstream.limits import Limits
@@ -35,6 +36,7 @@ class Journal:
         head: Head | None,
         records: Sequence[bytes],
         limits: Limits,
+        spawn: Spawn,
         on_settled: Callable[[], None],
     ) -> None:
         self.feed = feed
@@ -51,6 +53,7 @@ class Journal:
         self.failing = False
         self.error: Exception | None = None
         self._limits = limits
+        self._spawn = spawn
         self._on_settled = on_settled
         self._entries: list[Entry] = []
         self._events: list[e.Event] = []
@@ -80,7 +83,7 @@ class Journal:
 
     def commit_soon(self) -> None:
         if self._entries and not self._writer and not self.error:
-            self._writer = asyncio.create_task(self._write_all())
+            self._writer = self._spawn(self._write_all())
 
     async def commit(self) -> None:
         """Wait until all that was added is durable and published.
@@ -121,6 +124,9 @@ class Journal:
                 self._on_settled()
         except (Conflict, StoreError) as error:
             self.abandon(error)
+        except BaseException as error:  # Nobody may be left waiting for this commit.
+            self.abandon(StoreError(repr(error)))
+            raise
         finally:
             self._writer = None
             self._on_settled()

@@ -30,7 +30,8 @@ async def prepare(run: Run) -> None:
             run.verdict = r.Ended("refused", refusal)
         else:
             definitions = await _find_tools(run)
-            if not turn.steps:  # Within a turn the prefix must not change.
+            # Within a turn the prefix must not change. A retry may mend it, if the API allows.
+            if not turn.steps and not run.state.history.open_server_calls():
                 await _configure(run, definitions)
 
 

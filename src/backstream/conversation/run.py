@@ -21,7 +21,7 @@ def public_message(record: Accepted) -> Message:
 
 
 class Run:
-    def __init__(self, host: Host, journal: Journal, turn: Turn) -> None:
+    def __init__(self, host: Host, journal: Journal, turn: Turn, hooks: HookQueue) -> None:
         self.host = host
         self.setup = host.setup
         self.limits = host.setup.limits
@@ -34,10 +34,10 @@ class Run:
         self.ctx: Context[Any] = Context(key.user, conversation, None, public_message(turn.message))
         self.tools: dict[str, Tool] = {}
         self.model: str = host.setup.params["model"]
-        self.hooks = HookQueue(self.limits.hook_timeout_s)
+        self.hooks = hooks
         self.verdict: Ended | None = None  # An ending that the journal does not already imply.
         self.interrupted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.over = asyncio.Event()  # Set once its hooks have run too.
+        self.over = asyncio.Event()
         self._scope: asyncio.Timeout | None = None
 
     @property

@@ -122,6 +122,8 @@ class Service(Host):
                     await self._forget(await store.expire(name, before))
             except StoreError as error:
                 log.warning("The store failed: %s", error)
+            except Exception:  # Without the sweep, nothing would recover or expire again.
+                log.exception("A sweep failed")
             await asyncio.sleep(self.setup.limits.sweep_s)
 
     async def _resume(self, due: list[Key]) -> None:
@@ -156,9 +158,13 @@ class Service(Host):
         for conversation in self._mine():
             if conversation.host.root is self:
                 conversation.interrupt()
-        await self._wait_for_turns(limits.drain_tools_s)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limits.drain_tools_s):
+                await self._wait_for_turns(None)
+                for conversation in self._mine():
+                    await conversation.hooks.settled()
 
-    async def _wait_for_turns(self, timeout_s: float) -> None:
+    async def _wait_for_turns(self, timeout_s: float | None) -> None:
         workers = [each.worker for each in self._mine() if each.worker and each.host.root is self]
         if workers:
             await asyncio.wait(workers, timeout=timeout_s)

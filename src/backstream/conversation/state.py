@@ -24,6 +24,10 @@ class Question:
     def approved(self) -> bool:
         return self.answered is not None and self.answered.declined is None
 
+    @property
+    def declined(self) -> str | None:
+        return self.answered.declined if self.answered else None
+
 
 @dataclass(slots=True)
 class Call:

@@ -39,12 +39,12 @@ async def take_turn(run: Run) -> None:
                 raise run.journal.error from None
             log.exception("A turn of %r failed", run.key)
             await _take_back_text(run)
-            ending = r.Ended("error", FAILED)
+            ending = r.Ended("stopped") if run.turn.stopping else r.Ended("error", FAILED)
         if ending:
             await _end(run, ending)
             if ending.reason == "error":
                 span.fail("error")
-    await run.hooks.settled()
+    await run.hooks.settled(_HOOK_GRACE_S)
 
 
 async def _steps(run: Run) -> r.Ended | None:

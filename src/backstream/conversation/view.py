@@ -37,22 +37,27 @@ def _of_turn(record: r.Record, turn: Turn) -> list[e.Event]:
         case r.Answered():
             return [_answered(record, turn.questions[record.id].asked, turn)]
         case r.Finished():
-            call = turn.calls[record.call]
-            dropped = [
-                e.Activity(question.asked.id, "stopped", question.asked.label)
-                for question in turn.questions.values()
-                if question.asked.call == call.id
-                and not question.answered
-                and _row(question.asked, turn) != call.row
-            ]
-            row_event = activity(call, record.state)
-            return [*dropped, row_event] if row_event else [*dropped]
+            return _finished(turn.calls[record.call], record.state, turn)
         case r.Ended():
             unanswered = [replace(row, state="stopped") for row in turn.server_rows.values()]
             return [*unanswered, e.Done(record.reason, record.message)]
         case r.Retried():
             return [e.Retrying(turn.message.id)]
     return []
+
+
+def _finished(call: Call, state: e.State, turn: Turn) -> list[e.Event]:
+    """The last state of every status line that the call still has open."""
+    rows: dict[str, e.Event] = {}
+    for question in [each for each in turn.questions.values() if each.asked.call == call.id]:
+        row = _row(question.asked, turn)
+        if row == call.row or not question.answered:
+            rows[row] = e.Activity(
+                row, state if row == call.row else "stopped", question.asked.label
+            )
+    if own := activity(call, state):
+        rows[call.row] = own
+    return list(rows.values())
 
 
 def queued(message: r.Accepted) -> e.Queued:
