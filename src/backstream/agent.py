@@ -49,6 +49,8 @@ class Agent(Generic[Output]):
         system: System = None,
         tools: Iterable["Tool | Toolset | Agent[Any] | Callable[..., Any] | dict[str, Any]"] = (),
         client: Any = None,
+        api_key: str | None = None,
+        base_url: str | None = None,
         max_tokens: int = 16_384,
         limits: Limits | None = None,
         fallback_model: str | None = None,
@@ -72,16 +74,19 @@ class Agent(Generic[Output]):
             params["thinking"] = thinking | {"display": _DISPLAYS[show_thinking]}
             betas += [_UPDATES_BETA] if show_thinking == "updates" else []
         _check_params(params)
+        given = {"api_key": api_key, "base_url": base_url}
+        options = {option: value for option, value in given.items() if value is not None}
+        if options and client is not None:
+            raise ConfigError("With client=, give api_key= and base_url= to the client instead.")
 
         def make_claude() -> "Claude":
             from backstream.claude.client import Claude
 
-            return Claude(client, betas, extra_headers or {})
+            return Claude(client, options, betas, extra_headers or {})
 
         result = OutputTool(output, show_output) if output is not None else None
         self.name = name
         self.limits = limits or Limits()
-        self._client = client
         self._setup = Setup(
             name=name,
             params=params,
@@ -208,13 +213,6 @@ class Agent(Generic[Output]):
         Also raises `TurnFailed`.
         """
         return cast(Output, await Exchange(self._setup, **options).result(text))
-
-    def check(self) -> None:
-        """Raise `ConfigError` if there is no way to sign in to Claude."""
-        if self._client is None:
-            from backstream.claude.client import check_credentials
-
-            check_credentials()
 
     async def aclose(self) -> None:
         """Release the stores, connections and MCP servers that nothing on this loop is using.

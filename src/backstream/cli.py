@@ -154,8 +154,7 @@ def _app(target: str) -> Any:
 def _run(app: Any, sock: socket.socket) -> None:
     from backstream.server.run import serve
 
-    _announce(sock)
-    serve(app, sock)
+    serve(app, sock, lambda: _announce(sock))
 
 
 def _announce(sock: socket.socket) -> None:

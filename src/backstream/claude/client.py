@@ -1,25 +1,21 @@
-"""Opens a streaming request through the official SDK, and hands over the bytes."""
+"""An agent's way to Claude: its credentials, its wire, and a watch for streams that stall."""
 
 import asyncio
-import contextlib
-import functools
+import importlib
+import time
 import urllib.request
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import aiohttp
 import anthropic
-import httpx2
-import msgspec
 
+from backstream.claude.direct import DirectWire
 from backstream.claude.failure import Failure
 from backstream.claude.request import Request
-from backstream.claude.transport import READER, Transport
+from backstream.claude.wire import SDKWire, Wire
 from backstream.errors import ConfigError
 
 _LAST_BYTES_S = 0.25
-_TIMEOUT = httpx2.Timeout(None, connect=10)  # `stream_idle_s` covers the rest.
-_NETWORK_ERRORS = (anthropic.APIConnectionError, aiohttp.ClientError, httpx2.HTTPError, OSError)
 
 
 class Receiver(Protocol):
@@ -29,118 +25,113 @@ class Receiver(Protocol):
         """Take one read, and say whether the message is whole."""
 
 
-def check_credentials() -> None:
-    """Raise `ConfigError` unless the SDK finds something to sign in with."""
-    with anthropic.Anthropic() as client:
-        _require_credentials(client)
-
-
-def _require_credentials(client: anthropic.Anthropic | anthropic.AsyncAnthropic) -> None:
-    if not (client.api_key or client.auth_token or client.credentials):
-        raise ConfigError("No Anthropic API key: set ANTHROPIC_API_KEY, or pass client= to Agent.")
-
-
-async def _pass_on(request: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
-    return await call_next(request)
-
-
 class Claude:
-    """One agent's way to Claude, on one event loop."""
+    """On one event loop. With no `client`, one is made from `options` and the environment."""
 
-    def __init__(self, client: Any, betas: Sequence[str], headers: Mapping[str, str]) -> None:
-        self._own = client is None
-        if self._own:
-            _require_credentials(client := anthropic.AsyncAnthropic(max_retries=0))
-            if _is_direct(client.base_url.host):
-                client = client.with_options(http_client=httpx2.AsyncClient(transport=Transport()))
+    def __init__(
+        self,
+        client: Any,
+        options: Mapping[str, Any],
+        betas: Sequence[str],
+        headers: Mapping[str, str],
+    ) -> None:
+        if owned := client is None:
+            client = anthropic.AsyncAnthropic(**options)
         elif not isinstance(getattr(client, "messages", None), anthropic.resources.AsyncMessages):
             raise ConfigError("client= must be an async client of the anthropic package.")
         self.is_bedrock = isinstance(client, anthropic.AsyncAnthropicBedrock)
-        if self.is_bedrock:  # With any middleware, the SDK turns AWS's frames into SSE.
-            client = client.with_middleware(_pass_on)
         self.provider = "aws.bedrock" if self.is_bedrock else "anthropic"
         if isinstance(client, anthropic.AsyncAnthropicVertex):
             self.provider = "gcp.vertex_ai"
+        if self.is_bedrock:
+            _require("botocore", "Bedrock")
+        elif isinstance(client, anthropic.AsyncAnthropicVertex) and not client.access_token:
+            _require("google.auth", "Vertex")
         self.may_compact = True  # Until the endpoint turns it down.
-        self._client = client
-        # Cloud clients and middleware read the body. The rest can take it already encoded.
-        self._takes_bytes = type(client) is anthropic.AsyncAnthropic and not client.middleware
+
         self._headers = {name.lower(): value for name, value in headers.items()}
         standing = {name.lower(): value for name, value in client.default_headers.items()}
-        self._betas = [*betas, *filter(None, [(standing | self._headers).get("anthropic-beta")])]
+        standing |= self._headers
+        if type(client) is anthropic.AsyncAnthropic and not (
+            standing.keys() & {"authorization", "x-api-key"}
+            or client.credentials
+            or client.middleware
+        ):
+            raise ConfigError("No Anthropic API key: set ANTHROPIC_API_KEY, or pass api_key=.")
+        self._betas = [*betas, *filter(None, [standing.pop("anthropic-beta", None)])]
+        self._wire: Wire = SDKWire(client, owned)
+        if owned and _needs_only_a_key(client):
+            self._wire = DirectWire(client.base_url.join("v1/messages"), standing)
+            self._headers = {}
 
     async def aclose(self) -> None:
-        if self._own:
-            await self._client.close()
+        await self._wire.aclose()
 
     async def stream(self, request: Request, receiver: Receiver, idle_s: float) -> None:
         """Give each read to the receiver until it has the whole message.
 
         Raises `Failure`. Cancelling closes the connection.
         """
-        loop = asyncio.get_running_loop()
-        heard = loop.time()
-        whole = False
-        timer: asyncio.TimerHandle
-
-        def watch() -> None:  # One coarse timer, since a timeout around each read costs more.
-            nonlocal timer
-            if loop.time() >= heard + idle_s:
-                deadline.reschedule(0)
-            else:
-                timer = loop.call_at(heard + idle_s + 0.001, watch)
-
-        timer = loop.call_later(idle_s, watch)
-        try:
-            async with asyncio.timeout(None) as deadline, contextlib.AsyncExitStack() as stack:
-                response = await self._open(request)
-                stack.push_async_callback(response.aclose)
-                receiver.request_id = response.headers.get("request-id")
-                if reader := response.extensions.get(READER):
-                    read = reader.readany
-                else:
-                    chunks = contextlib.aclosing(response.aiter_bytes())
-                    read = functools.partial(anext, await stack.enter_async_context(chunks), b"")
-                while not whole and (data := await read()):
-                    heard = loop.time()
-                    whole = receiver.receive(data)
-                # Only a body that was read to its end leaves its connection fit for reuse.
-                timer.cancel()
-                deadline.reschedule(loop.time() + _LAST_BYTES_S)
-                while await read():
-                    pass
-        except anthropic.APIStatusError as error:
-            receiver.request_id = error.request_id
-            raise Failure.from_api(error.body, error.status_code, error.response.headers) from error
-        except _NETWORK_ERRORS as error:
-            if not whole:
-                name = "stalled" if deadline.expired() else "connection_error"
-                raise Failure("transient", name, repr(error.__cause__ or error)) from error
-        finally:
-            timer.cancel()
-        if not whole:
-            raise Failure("transient", "ended_early", "the body ended before message_stop")
-
-    async def _open(self, request: Request) -> httpx2.Response:
         headers = self._headers
         if betas := [*self._betas, *request.betas]:
             headers = headers | {"anthropic-beta": ",".join(betas)}
-        body = (
-            {"content": request.body}
-            if self._takes_bytes
-            else {"body": msgspec.json.decode(request.body)}
-        )
-        response: httpx2.Response = await self._client.post(
-            "/v1/messages",
-            cast_to=httpx2.Response,
-            stream=True,
-            options={"headers": headers, "max_retries": 0, "timeout": _TIMEOUT},
-            **body,
-        )
-        return response
+        watch = _Watch(receiver, idle_s)
+        try:
+            async with watch.deadline:
+                await self._wire.post(request.body, headers, watch)
+        except OSError as error:
+            if not watch.whole:
+                name = "stalled" if watch.deadline.expired() else "connection_error"
+                raise Failure("transient", name, repr(error)) from error
+        finally:
+            watch.timer.cancel()
+        if not watch.whole:
+            raise Failure("transient", "ended_early", "the body ended before message_stop")
 
 
-def _is_direct(host: str) -> bool:
-    """Through a proxy, the SDK's own transport does the work."""
+class _Watch:
+    """Ends a silent request. It has one coarse timer, since one for each read costs more."""
+
+    def __init__(self, receiver: Receiver, idle_s: float) -> None:
+        self.whole = False
+        self.deadline = asyncio.timeout(None)
+        self._loop = asyncio.get_running_loop()
+        self._receiver = receiver
+        self._idle_s = idle_s
+        self._heard = time.monotonic()
+        self.timer = self._loop.call_later(idle_s, self._look)
+
+    def began(self, request_id: str | None) -> None:
+        self._receiver.request_id = request_id
+
+    def receive(self, data: bytes) -> None:
+        if self.whole:
+            return
+        self._heard = time.monotonic()
+        if self._receiver.receive(data):
+            # Only a body that was read to its end leaves its connection fit for reuse.
+            self.whole, self._idle_s = True, _LAST_BYTES_S
+            self.timer.cancel()
+            self.timer = self._loop.call_later(_LAST_BYTES_S, self._look)
+
+    def _look(self) -> None:
+        if (left_s := self._heard + self._idle_s - time.monotonic()) > 0:
+            self.timer = self._loop.call_later(left_s + 0.001, self._look)
+        else:
+            self.deadline.reschedule(0)
+
+
+def _require(module: str, platform: str) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError.missing_extra(platform, platform.lower()) from error
+
+
+def _needs_only_a_key(client: anthropic.AsyncAnthropic) -> bool:
+    """Not so with a proxy, a token that expires, or more than an address in the URL."""
+    url = client.base_url
     proxies = urllib.request.getproxies().keys() & {"http", "https", "all"}
-    return not proxies or bool(urllib.request.proxy_bypass(host))
+    proxied = bool(proxies) and not urllib.request.proxy_bypass(url.host)
+    plain_url = url.scheme in ("http", "https") and not (url.userinfo or url.query)
+    return plain_url and not proxied and not client.credentials

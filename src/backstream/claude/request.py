@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,12 +15,13 @@ _COMPACTION_BETA = "compact-2026-01-12"
 _COMPACTS = re.compile(r"claude-(fable|mythos|(opus|sonnet)-([5-9]|4-[6-9]))")
 # The API compacts at 150,000 tokens. A request with fewer bytes than that need not ask.
 _COMPACTION_BYTES = 150_000
+_LARGE_BYTES = 100_000
 _OPENINGS = {role: b'{"role":"%s","content":[' % role.encode() for role in ("user", "assistant")}
 _role = operator.attrgetter("role")
 
 
 class Request(NamedTuple):
-    body: bytes
+    body: list[bytes]  # In pieces, so that large attachments are not copied.
     betas: tuple[str, ...]  # Those that the body needs, beyond the application's own.
 
 
@@ -58,7 +59,13 @@ def build(
         pieces[-2] = b'%s,"cache_control":%s}' % (pieces[-2][:-1], msgspec.json.encode(cache))
 
     head = msgspec.json.encode({name: value for name, value in fields.items() if value is not None})
-    return Request(b"".join([head[:-1], b',"messages":[', *pieces]), betas)
+    pieces = [head[:-1], b',"messages":[', *pieces]
+    return Request(list(_small_joined(pieces)) if files else [b"".join(pieces)], betas)
+
+
+def _small_joined(pieces: list[bytes]) -> Iterator[bytes]:
+    for large, run in itertools.groupby(pieces, lambda piece: len(piece) > _LARGE_BYTES):
+        yield from list(run) if large else [b"".join(run)]  # noqa: B031
 
 
 def _worth_compacting(history: History, params: Mapping[str, Any]) -> bool:

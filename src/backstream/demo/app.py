@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket
 
 from backstream import Page
 from backstream.demo.agent import demo_agent
-from backstream.demo.script import SUGGESTIONS, Script
+from backstream.demo.script import SCRIPTED_SUGGESTIONS, SUGGESTIONS, Script
 from backstream.demo.shop import Shop
 from backstream.demo.tap import Tap
 from backstream.errors import Refused
@@ -35,12 +35,10 @@ def demo_app(model: str | None = None, pace: float = 1) -> Iterator[Starlette]:
             notice = "Replies are scripted, not from Claude. The tools really run, on sample data."
         shop = Shop(folder / "shop.db")
         agent = demo_agent(model or "claude-sonnet-5-6", client, shop, pause_s=0.8 * pace)
-        agent.check()
         page = Page(
             title="Backstream demo",
             greeting="Ask about the weather, or an order",
-            # Only the script can be overloaded on request.
-            suggestions=[text for text in SUGGESTIONS if not (model and "overload" in text)],
+            suggestions=[*SUGGESTIONS, *([] if model else SCRIPTED_SUGGESTIONS)],
             notice=notice,
             scripts=["demo/demo.js"],
             styles=["demo/demo.css"],

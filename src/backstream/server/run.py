@@ -4,32 +4,34 @@ import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
 
 from backstream.server.app import App
 from backstream.server.backend import Backend
+from backstream.server.shortcut import ShortcutProtocol
 
 _GOODBYE_S = 2
 
 
-def serve(app: Any, sock: socket.socket) -> None:
+def serve(app: Any, sock: socket.socket, on_ready: Callable[[], None] = lambda: None) -> None:
     """Serve any ASGI app until a signal comes. Raises `ConfigError` or `StoreError`."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     backends = list(backends_in(app))
     largest_frame = max([16 * 2**20, *(2 * each.limits.max_frame_bytes for each in backends)])
     config = uvicorn.Config(
         app,
-        ws="websockets-sansio",
+        # Another app may have middleware, which must see every frame.
+        ws=ShortcutProtocol if isinstance(app, App) else "websockets-sansio",
         ws_per_message_deflate=False,
         ws_max_size=largest_frame,
         log_level="warning",
         backlog=4096,
         timeout_graceful_shutdown=_GOODBYE_S,
     )
-    _Server(config, backends).run([sock])
+    _Server(config, backends, on_ready).run([sock])
 
 
 def backends_in(app: Any) -> Iterator[Backend]:
@@ -41,9 +43,12 @@ def backends_in(app: Any) -> Iterator[Backend]:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, backends: list[Backend]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, backends: list[Backend], on_ready: Callable[[], None]
+    ) -> None:
         super().__init__(config)
         self._backends = backends
+        self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         for backend in self._backends:  # Inside the lifespan, a mistake would get a traceback.
@@ -53,6 +58,7 @@ class _Server(uvicorn.Server):
             await backend.service()
         gc.collect()
         gc.freeze()  # Full collections would walk all that was imported, and delay text.
+        self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Before uvicorn closes the sockets, so that people see their answers finish.

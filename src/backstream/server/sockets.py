@@ -15,6 +15,7 @@ from backstream.server.access import Gate
 
 log = logging.getLogger(__name__)
 
+SEND_NOW = "backstream.send_now"  # See `shortcut.py`.
 _SUBPROTOCOL = "backstream"
 _CLOSE_CODES = {"bad_request": 4400, "unauthorized": 4401, "rate_limited": 4429}
 _DELETED, _TRY_LATER = 4410, 1013
@@ -27,11 +28,15 @@ class Socket:
     def __init__(self, connection: HTTPConnection, user: str, receive: Receive, send: Send) -> None:
         self.connection = connection
         self.user = user
+        # It sends all the frames at once, or returns False having sent none.
+        self.send_now: Callable[..., bool] | None = connection.scope.get("state", {}).get(SEND_NOW)
         self._receive = receive
         self._send = send
 
-    def send(self, frame: bytes) -> Awaitable[None]:
-        return self._send({"type": "websocket.send", "text": frame.decode()})
+    async def send(self, *frames: bytes) -> None:
+        if not (self.send_now and self.send_now(*frames)):
+            for frame in frames:
+                await self._send({"type": "websocket.send", "text": frame.decode()})
 
     async def frames(self) -> AsyncIterator[bytes]:
         """Ends when the client has gone."""

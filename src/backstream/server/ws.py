@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
+from collections.abc import Awaitable
 
 import msgspec
 from starlette.routing import BaseRoute, WebSocketRoute
@@ -24,15 +25,16 @@ def routes(backend: Backend) -> list[BaseRoute]:
 
 
 async def _serve(backend: Backend, socket: Socket) -> None:
-    async def write(events: list[e.Event]) -> None:
-        for event in events:
-            await socket.send(_encode(event))
+    def write(events: list[e.Event]) -> Awaitable[None]:
+        return socket.send(*map(_encode, events))
 
     query, limits = socket.connection.query_params, backend.limits
     id = query.get("conversation") or secrets.token_urlsafe(16)
     async with backend.visit(socket.connection, socket.user, id) as visit:
         with contextlib.closing(await visit.conversation.watch(query.get("after"))) as viewer:
             await write([e.Hello(id, viewer.resumed, limits.heartbeat_s, limits.max_frame_bytes)])
+            if send_now := socket.send_now:
+                viewer.send_now = lambda event: send_now(_encode(event))
             await visit.stream(viewer, write, _read(socket, visit))
 
 
