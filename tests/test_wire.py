@@ -163,3 +163,32 @@ async def test_serve_frames_text_of_any_size_in_order_also_for_a_slow_reader(cla
         await tab.done()
         await slow.done()
     assert tab.transcript.text == slow.transcript.text == "".join(texts) + rest
+
+
+MASKED = """
+import backstream, fastapi
+
+def masking(app):
+    async def masked(scope, receive, send):
+        async def mask(message):
+            if "text" in message:
+                message["text"] = message["text"].replace("1234", "****")
+            await send(message)
+        await app(scope, receive, mask)
+    return masked
+
+chat = backstream.Agent("claude-sonnet-5-6").app(auth="local")
+api = fastapi.FastAPI()
+"""
+
+
+@pytest.mark.parametrize(
+    "last", ["api.mount('/', masking(chat))", "api.mount('/', chat); api.add_middleware(masking)"]
+)
+async def test_serve_takes_no_frame_past_an_applications_middleware(claude, tmp_path, last):
+    (tmp_path / "masked.py").write_text(MASKED + last)
+    claude.script(Reply("PIN 1234", chunk=50))
+    async with serving_process(tmp_path, "masked:api", claude.env) as server:
+        tab = await server.tab()
+        await tab.ask("Hi")
+    assert tab.transcript.text == "PIN ****"

@@ -119,7 +119,7 @@ class _Connection(asyncio.Protocol):
 
     async def _write(self, head: bytes, body: list[bytes]) -> None:
         """In slices, so that encrypting many megabytes holds up no other conversation."""
-        views = map(memoryview, body)
+        views = (memoryview(piece) for piece in body)
         slices = (
             it[at : at + _SLICE_BYTES] for it in views for at in range(0, len(it), _SLICE_BYTES)
         )

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Host, Mount
 
 from backstream.server.app import App
 from backstream.server.backend import Backend
@@ -23,8 +25,7 @@ def serve(app: Any, sock: socket.socket, on_ready: Callable[[], None] = lambda: 
     largest_frame = max([16 * 2**20, *(2 * each.limits.max_frame_bytes for each in backends)])
     config = uvicorn.Config(
         app,
-        # Another app may have middleware, which must see every frame.
-        ws=ShortcutProtocol if isinstance(app, App) else "websockets-sansio",
+        ws=ShortcutProtocol if _ignores_frames(app) else "websockets-sansio",
         ws_per_message_deflate=False,
         ws_max_size=largest_frame,
         log_level="warning",
@@ -40,6 +41,16 @@ def backends_in(app: Any) -> Iterator[Backend]:
         yield app.backend
     for route in getattr(app, "routes", ()):
         yield from backends_in(getattr(route, "app", None))
+
+
+def _ignores_frames(app: Any) -> bool:
+    """Starlette's own layers do. Any other middleware may need to see each frame."""
+    if isinstance(app, App):
+        return True
+    own = [type(app)] if not isinstance(app, Starlette) else [it.cls for it in app.user_middleware]
+    mounts = [route.app for route in getattr(app, "routes", ()) if isinstance(route, Mount | Host)]
+    stock = all(layer.__module__.startswith("starlette.") for layer in own)
+    return stock and all(map(_ignores_frames, mounts))
 
 
 class _Server(uvicorn.Server):

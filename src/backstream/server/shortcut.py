@@ -16,7 +16,7 @@ _TEXT = 0x81
 
 
 class ShortcutProtocol(WebSocketsSansIOProtocol):
-    """uvicorn's protocol, with `send_now` in each connection's state. Compression must be off."""
+    """uvicorn's protocol, with `send_now` in each connection's state."""
 
     def __init__(self, *, app_state: dict[str, Any], **others: Any) -> None:
         self._outlet = _Outlet()
