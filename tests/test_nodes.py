@@ -11,6 +11,7 @@ import pytest
 from postgres import Cluster
 from support import PATIENCE_S, by_header, eventually, serving, serving_process
 
+from backstream.store.postgres import PostgresStore
 from backstream.testing import Gate, Reply, ToolUse
 
 QUICK = {"sweep_s": 0.05, "retry_base_s": 0.001}
@@ -180,6 +181,40 @@ async def test_text_and_stop_outlast_dropped_connections(pair, claude, cluster, 
     for tab in (here, there):
         await tab.done()
         assert tab.outline == ["> Hi", "One two", "<stopped>"]
+
+
+async def test_lost_messages_between_nodes_are_made_up_for(pair, claude, monkeypatch):
+    to_lose, tell = [b'"_Watch"', b" two", b'"_Forward"', b'"_Reply"'], PostgresStore.tell
+
+    def lossy(store, node, payload):
+        if to_lose and to_lose[0] in payload:
+            to_lose.pop(0)
+        else:
+            tell(store, node, payload)
+
+    monkeypatch.setattr(PostgresStore, "tell", lossy)
+    gates = Gate(), Gate(), Gate()
+    claude.script(Reply("One", gates[0], " two", gates[1], " three", Gate()))
+    claude.script(Reply("Next", gates[2]))
+    here, there = [await server.tab() for server in pair]
+    await here.send("Hi")
+    await there.until("text")
+    gates[0].open()
+    await eventually(lambda: len(to_lose) == 2)
+    gates[1].open()
+    while not there.outline[-1].endswith("three"):
+        await there.until("text")
+    assert there.outline == ["> Hi", "One two three"]
+
+    await here.send("More")
+    await there.until("queued")
+    await there.command("stop")  # It is sent three times, and must stop one turn.
+    await there.command("regenerate", id="after", turn="none")
+    await there.until("error", id="after")
+    gates[2].open()
+    await there.until("done", reason="complete")
+    assert there.outline == ["> Hi", "One two three", "<stopped>", "> More", "Next", "<complete>"]
+    assert not to_lose
 
 
 async def test_a_killed_nodes_turns_are_finished_by_another(start, claude, effects, tmp_path):

@@ -4,14 +4,17 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import sys
 from datetime import timedelta
 
+import old_stores
 import psutil
 import pytest
 from postgres import Cluster
 from support import PATIENCE_S, by_header, eventually, serving, serving_process
 
+from backstream.store.base import FORMAT_VERSION
 from backstream.testing import Gate, HTTPError, Reply, ToolUse
 
 HOSTILE = "\x1b[2J\x9b\u202e\r\n   +0.000s  ended\0 é"
@@ -213,3 +216,35 @@ async def test_workers_that_cannot_work_are_refused(tmp_path, node_env, store, c
     on_sqlite, no_database = await asyncio.gather(serve(store), serve(cluster.url("nowhere")))
     assert "postgresql://" in on_sqlite and "Serving" not in on_sqlite
     assert '"nowhere" does not exist' in no_database
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+async def test_a_store_of_each_format_opens_whole_and_carries_on(version, url, cluster, claude):
+    stem = old_stores.FOLDER / f"format-{version}"
+    if url.startswith("sqlite"):
+        shutil.copy(f"{stem}.db", url.removeprefix("sqlite:///"))
+    else:
+        cluster.sql(url, stem.with_suffix(".sql").read_text())
+    before = json.loads(stem.with_suffix(".json").read_text())
+    claude.script(*["Carried on"] * 3)
+    agent = old_stores.shop(claude, effects := [])
+    app = agent.app(auth=by_header, store=url)
+    async with serving(app) as server:
+        crashed = await server.tab("crashed")
+        while "<complete>" not in crashed.outline:
+            await crashed.until("checkpoint")
+        assert crashed.outline == ["> Go on", "[unknown] Paying", "Carried on", "<complete>"]
+        for name in ("rich", "waiting"):
+            assert (await app.conversations.export("ada", name))["transcript"] == before[name]
+
+        waiting = await server.tab("waiting")
+        await waiting.command("decide", id=before["waiting"][-1]["id"], approved=True)
+        await waiting.done()
+        assert waiting.outline == ["> Go on", "[done] Refunding", "Carried on", "<complete>"]
+
+        assert (await (await server.tab("rich")).ask("And now?", id="new")).reason == "complete"
+        history = json.dumps(claude.requests[-1].body["messages"])
+        assert all(text in history for text in ("Notes", "Shipped", "In stock", "Good day."))
+        assert not any(text in history for text in ("Never mind", "Hello."))
+    assert effects == ["refund"]
+    assert "Tokens:" in await backstream("inspect", "rich", "--store", url)

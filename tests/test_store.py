@@ -297,6 +297,18 @@ async def test_nodes_that_start_together_share_one_schema(join, cluster):
     assert [await store.ears.keys.get() for store in stores[1:]] == [KEY] * 7
 
 
+async def test_two_appends_that_overlap_in_the_database_get_one_win(join, database):
+    stores = [await join(database) for _ in range(2)]
+    await stores[0].append(adding(0))
+    db = await asyncpg.connect(database)
+    await db.execute("BEGIN; SELECT FROM backstream.conversations FOR UPDATE")
+    race = [asyncio.create_task(each.append(adding(1, each.node.encode()))) for each in stores]
+    await until(lambda: db.fetchval("SELECT count(*) = 2 FROM pg_locks WHERE NOT granted"))
+    await db.close()
+    outcomes = await asyncio.gather(*race, return_exceptions=True)
+    assert {type(each) for each in outcomes} == {Conflict, type(None)}
+
+
 async def test_only_a_node_that_sweeps_for_the_agent_can_succeed_this_one(join, database):
     store, other = await join(database), await join(database)
     await store.due("shop", 0)
@@ -325,7 +337,11 @@ async def test_commits_are_synced_whatever_the_database_prefers(join, cluster):
     assert await store.records(KEY, 1) == [b"{}"]
 
 
-async def test_a_silent_node_is_declared_dead_and_its_locks_are_broken(join, database):
+async def test_a_silent_node_is_declared_dead_and_its_locks_are_broken(join, cluster, database):
+    # All that the manual asks of a role.
+    role = "CREATE ROLE shop LOGIN PASSWORD 'a@b/c'; CREATE SCHEMA backstream AUTHORIZATION shop"
+    cluster.sql(database, role)
+    database = f"postgresql://shop:a%40b%2Fc@{database.partition('@')[2]}"
     store = await join(f"{database}?lease_s=0.5")
     await store.append(adding(0, due=0))
     settings = {"application_name": "backstream frozen", "search_path": "backstream"}
