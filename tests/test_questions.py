@@ -236,3 +236,31 @@ async def test_stream_plays_the_browser_after_approval_and_validation(make_agent
     transcript = await turn(agent, answer=browser, approve=lambda question: True)
     assert seen == [{"sku": "A-1"}]
     assert outline(transcript.items)[1:3] == ["[failed] Working", "[done] Adding A-1"]
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["own", "sub-agent"])
+@pytest.mark.parametrize("read_only", [True, False], ids=["read only", "effects"])
+async def test_a_question_across_a_clean_restart(make_agent, claude, store, nested, read_only):
+    agent = make_agent(name="inner", limits={"drain_s": 0.01})
+    booked = add_booking(agent, read_only=read_only)
+    if nested:
+        agent = make_agent(tools=[agent], limits={"drain_s": 0.01})
+        claude.script(ToolUse("inner", {"task": "Book"}))
+    claude.script(ToolUse("secret_booking"))
+    claude.respond = lambda request: "Fine."
+    async with serving(agent.app(auth=by_header, store=store)) as server:
+        tab = await server.tab()
+        await tab.send("Book")
+        ask = (await tab.until("activity", state="waiting")).ask
+    async with serving(agent.app(auth=by_header, store=store)) as server:
+        tab = await server.tab(transcript=tab.transcript)
+        if read_only:
+            await tab.command("answer", id=ask.id, value=MONDAY)
+        if tab.outline[-1] != "<complete>":
+            await tab.done()
+    assert booked == [Delivery(**MONDAY)] * read_only
+    assert tab.outline[2:] == [
+        f"[{'done' if read_only else 'stopped'}] When?",
+        "Fine.",
+        "<complete>",
+    ]
