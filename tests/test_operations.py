@@ -191,7 +191,7 @@ async def test_workers_serve_together_and_are_replaced(
 
     env = node_env | {"NODE_STORE": f"{database}?lease_s=2"}
     async with serving_process(tmp_path, "node_app:app", env, "--workers", "2") as server:
-        await eventually(lambda: joined() == 2)
+        assert joined() == 2
         claude.script(ToolUse("look_up", {"order": "1"}), "Found", "Again")
         await (await server.tab()).ask("Where?")
         pid = int(claude.requests[-1].tool_results[0].text)
@@ -215,7 +215,7 @@ async def test_workers_that_cannot_work_are_refused(tmp_path, node_env, store, c
 
     on_sqlite, no_database = await asyncio.gather(serve(store), serve(cluster.url("nowhere")))
     assert "postgresql://" in on_sqlite and "Serving" not in on_sqlite
-    assert '"nowhere" does not exist' in no_database
+    assert '"nowhere" does not exist' in no_database and "Serving" not in no_database
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

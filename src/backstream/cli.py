@@ -95,16 +95,14 @@ def _serve(args: argparse.Namespace) -> None:
         from backstream.server import workers
 
         workers.check_stores(app)
-        _announce(sock)
-        return workers.supervise(
-            args.workers, functools.partial(_reporting, _work, args.target, sock)
-        )
+        work = functools.partial(_reporting, _work, args.target, sock)
+        return workers.supervise(args.workers, work, lambda: _announce(sock))
 
 
-def _work(target: str, sock: socket.socket) -> None:
+def _work(target: str, sock: socket.socket, on_ready: Callable[[], None]) -> None:
     from backstream.server.run import serve
 
-    serve(_app(target), sock)
+    serve(_app(target), sock, on_ready)
 
 
 def _inspect(args: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -17,6 +17,8 @@ from backstream.server.run import backends_in
 from backstream.store import is_postgres
 
 _PAUSE_S = 1
+
+Ready = Callable[[], None]
 
 
 def check_stores(app: Any) -> None:
@@ -27,28 +29,33 @@ def check_stores(app: Any) -> None:
         )
 
 
-def supervise(count: int, work: Callable[[], None]) -> None:
+def supervise(count: int, work: Callable[[Ready], None], on_ready: Ready) -> None:
     """Run `work`, which must pickle, in `count` processes until a signal comes."""
     # Not a fork: the application may have opened connections or started threads on import.
     context = multiprocessing.get_context("spawn")
     workers: list[BaseProcess] = []
+    hear, say = context.Pipe(duplex=False)
 
     def start() -> None:
-        workers.append(worker := context.Process(target=_work, args=(work,)))
+        workers.append(worker := context.Process(target=_work, args=(work, say)))
         worker.start()
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         for _ in range(count):
             start()
-        first = list(workers)
+        starting = count
         while True:
-            ended = wait([worker.sentinel for worker in workers])
-            worker = next(worker for worker in workers if worker.sentinel in ended)
+            woken = wait([hear, *(worker.sentinel for worker in workers)])
+            if hear in woken:
+                hear.recv()
+                if (starting := starting - 1) == 0:
+                    on_ready()
+                continue
+            worker = next(worker for worker in workers if worker.sentinel in woken)
             worker.join()
             workers.remove(worker)
-            # Without a signal, it could not start. Later that may be an outage, which will pass.
-            if worker in first and (worker.exitcode or 0) > 0:
+            if starting > 0:  # Later, the cause may be an outage that will pass.
                 raise ConfigError("A worker could not start. Its reason is above.")
             print(f"Replacing worker {worker.pid}, which ended.", file=sys.stderr, flush=True)
             time.sleep(_PAUSE_S)
@@ -62,10 +69,10 @@ def supervise(count: int, work: Callable[[], None]) -> None:
             worker.join()
 
 
-def _work(work: Callable[[], None]) -> None:
+def _work(work: Callable[[Ready], None], say: Connection) -> None:
     threading.Thread(target=_leave_with_parent, daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt):
-        work()
+        work(lambda: say.send(True))
 
 
 def _leave_with_parent() -> None:
