@@ -16,7 +16,7 @@ from backstream.server.frontends import sse
 from backstream.server.frontends.ag_ui_events import Events, messages
 from backstream.server.frontends.follow import Follower
 from backstream.server.frontends.posted import Message, Posted, Readings, checked_id, max_body_bytes
-from backstream.server.frontends.turns import History
+from backstream.server.frontends.turns import ASK, History
 
 
 class _Source(msgspec.Struct):
@@ -101,8 +101,9 @@ def _understand(body: _Input) -> Posted:
                 replace=props.get("regenerate") is True,
             )
             break
-        if message.role == "tool" and message.tool_call_id:
-            posted.results[message.tool_call_id] = _results(message.tool_call_id, message)
+        asked, is_call, _ = (message.tool_call_id or "").partition(ASK)
+        if message.role == "tool" and is_call:  # The latest counts, since an invalid one stays.
+            posted.answers.setdefault(asked, _results(asked, message))
     for entry in body.resume or ():
         posted.answers[entry.interrupt_id] = _replies(entry)
     return posted

@@ -7,6 +7,7 @@ import msgspec
 
 from backstream import events as e
 from backstream.server.frontends.turns import (
+    ASK,
     History,
     Part,
     Turn,
@@ -126,12 +127,11 @@ class Events(Writer):
         interrupts, calls = [], []
         for row in questions:
             if row.ask and row.ask.tool:
-                calls.append(row.ask.id)
-                self._call(f"{row.ask.id}~call", row.ask.id, row.ask.tool, row.ask.input)
+                calls.append(id := row.ask.id + ASK)
+                self._call(f"{id}~call", id, row.ask.tool, row.ask.input)
             else:
-                reason, schema = (
-                    ("input_required", row.ask.schema) if row.ask else ("tool_call", _APPROVAL)
-                )
+                reason = "input_required" if row.ask else "tool_call"
+                schema = row.ask.schema if row.ask else _APPROVAL
                 interrupt = {"id": question_id(row), "reason": reason, "message": row.label}
                 interrupts.append(interrupt | {"toolCallId": row.id, "responseSchema": schema})
         outcome: Chunk | None = {"type": "interrupt", "interrupts": interrupts}

@@ -19,7 +19,7 @@ from backstream.server.frontends import sse
 from backstream.server.frontends.ai_sdk_chunks import ANSWER, Chunks, UIPart, messages
 from backstream.server.frontends.follow import Follower
 from backstream.server.frontends.posted import Message, Posted, checked_id, max_body_bytes
-from backstream.server.frontends.turns import History
+from backstream.server.frontends.turns import ASK, History
 
 _MARK = (b"x-vercel-ai-ui-message-stream", b"v1")
 _MAX_TOLD = 10_000
@@ -86,7 +86,7 @@ class AiSdk:
             chunks = Chunks(history, self._version, held, told)
             follower = Follower(self._backend.gate, visit, posted, chunks)
             yield follower
-            if follower.finished:
+            if follower.finished and not chunks.was_reset:  # Version 6 stops reading at that.
                 self._note(user, id, history)
 
     def _note(self, user: str, id: str, history: History) -> None:
@@ -116,11 +116,16 @@ def _understand(body: Body) -> tuple[Posted, list[UIPart]]:
         raise Refused("bad_request", "The request has no user message in `$.messages`.")
     posted = Posted(message)
     for part in held:
+        asked, is_call, _ = (part.tool_call_id or "").partition(ASK)
         match part:
             case UIPart(approval={"id": str(id), "approved": bool(yes)}):
                 posted.answers[id] = [c.Decide(id, yes)]
-            case UIPart(state="output-available", tool_call_id=str(id)):
-                posted.results[id] = [c.Answer(id, part.output)]
-            case UIPart(state="output-error", tool_call_id=str(id)):
-                posted.results[id] = [c.Answer(id, error=part.error_text or "It failed.")]
+            case UIPart(
+                state="output-available",
+            ) if is_call:
+                posted.answers[asked] = [c.Answer(asked, part.output)]
+            case UIPart(
+                state="output-error",
+            ) if is_call:
+                posted.answers[asked] = [c.Answer(asked, error=part.error_text or "It failed.")]
     return posted, held

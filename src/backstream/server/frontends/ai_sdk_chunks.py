@@ -7,7 +7,7 @@ import msgspec
 
 from backstream import events as e
 from backstream.errors import Refused
-from backstream.server.frontends.turns import History, Part, Turn, client_id, is_open, status
+from backstream.server.frontends.turns import ASK, History, Part, Turn, client_id, is_open, status
 from backstream.server.frontends.writer import Chunk, Words, Writer, outdated
 
 ANSWER = "~answer"  # After a message's id, it names the assistant message of that turn.
@@ -44,6 +44,7 @@ class Chunks(Writer):
     ) -> None:
         """`held` is the message that the client continues. `told` is a cursor that it has."""
         super().__init__(history)
+        self.was_reset = False
         self._version = version
         self._held = held
         self._told = told
@@ -139,6 +140,7 @@ class Chunks(Writer):
     def retract(self, turn: Turn, kept: int) -> None:
         if self._version >= 7 and self._step is not None and kept >= self._step:
             self.emit("reset-step")
+            self.was_reset = True
             del self.shown[self._step :]
             return
         for part in self.shown[kept:]:
@@ -157,7 +159,7 @@ class Chunks(Writer):
                 self.emit("tool-approval-request", toolCallId=row.id, approvalId=row.id)
                 continue
             input = ask.input if ask.tool else {"question": row.label, "schema": ask.schema}
-            call = {"toolCallId": ask.id, "toolName": ask.tool or "ask", "input": input}
+            call = {"toolCallId": ask.id + ASK, "toolName": ask.tool or "ask", "input": input}
             self.emit("tool-input-available", **call, dynamic=None if ask.tool else True)
         self._end("tool-calls")
 

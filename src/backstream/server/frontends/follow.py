@@ -101,10 +101,10 @@ class Follower:
         """Returns the id of the message to follow."""
         message, latest = self._posted.message, self._history.latest
         command = await message.command(self._gate, self._visit, self._history) if message else None
-        for row in latest.waiting if latest else ():
-            if not _is_claim(row):
-                await self._answer(row)
-        if command is None:
+        if command is None:  # A new message is never an answer. It stops a turn that asks.
+            for row in latest.waiting if latest else ():
+                if not _is_claim(row):
+                    await self._answer(question_id(row))
             if message and message.id in self._history.transcript.queue:
                 return message.id
             turn = self._writer.choose(self._history.find(message.id) if message else None)
@@ -122,9 +122,8 @@ class Follower:
             await self._visit.submit(command)
         return command.id
 
-    async def _answer(self, row: e.Activity) -> None:
-        id, posted = question_id(row), self._posted
-        readings = posted.answers.get(id) or (row.ask and posted.results.get(id)) or ()
+    async def _answer(self, id: str) -> None:
+        readings = self._posted.answers.get(id, ())
         for reading in readings:
             try:
                 await self._visit.submit(reading)

@@ -66,7 +66,6 @@ class Message:
 class Posted:
     message: Message | None = None  # With none, follow the latest turn.
     answers: dict[str, Readings] = field(default_factory=dict)
-    results: dict[str, Readings] = field(default_factory=dict)  # Never taken for an approval.
 
 
 def _replacement(turn: Turn, history: History, text: str, files: tuple[str, ...]) -> Begin:

@@ -15,6 +15,8 @@ from backstream.transcript import Transcript
 
 Part = e.Text | e.Thinking | e.Activity | e.Card | e.Source | e.User
 
+ASK = "~ask"  # After a question's id, it names the call that the client is to answer.
+
 _REVISION = re.compile(r"~[0-9a-f]{8}\Z")
 
 

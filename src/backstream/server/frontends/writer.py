@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from backstream import events as e
-from backstream.server.frontends.turns import History, Part, Turn
+from backstream.server.frontends.turns import History, Part, Turn, status
 
 Chunk = dict[str, Any]
 Words = e.Text | e.Thinking
@@ -50,9 +50,9 @@ class Writer(ABC):
             self.retract(turn, kept)
         for index, part in enumerate(turn.parts):
             before = self.shown[index] if index < len(self.shown) else None
-            if part != before:
+            if part != before and _looks(part) != _looks(before):
                 self._change(turn, index, part, before)
-                self.shown[index : index + 1] = [part]
+            self.shown[index : index + 1] = [part]
 
     def _change(self, turn: Turn, index: int, part: Part, before: Part | None) -> None:
         if isinstance(part, Words):
@@ -122,6 +122,10 @@ class Writer(ABC):
 def outdated(row: e.Activity) -> e.Activity:
     """Stands in `shown` for a row that the client has in an unknown state."""
     return e.Activity(row.id, "running", "")
+
+
+def _looks(part: Part | None) -> object:
+    return status(part) if isinstance(part, e.Activity) else part
 
 
 def _continues(old: Part, new: Part) -> bool:
