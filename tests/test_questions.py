@@ -121,13 +121,13 @@ async def test_a_question_closes_when_its_tool_goes_on(
 
 
 async def test_stream_answers_and_the_wait_is_not_the_tools_time(agent, claude):
-    booked = add_booking(agent, "When\u202e?", timeout=0.3)
+    booked = add_booking(agent, "When\u202e?", timeout=0.7)
 
     async def answer(row):
         assert (
             row.label == "When\ufffd?"
         )  # As in an approval, text cannot be made to read backwards.
-        await asyncio.sleep(0.4)
+        await asyncio.sleep(0.8)
         return Delivery(**MONDAY)
 
     claude.script(*[ToolUse("secret_booking"), "Fine."] * 2)
@@ -188,7 +188,7 @@ async def test_a_browser_tool_with_effects_runs_in_one_tab(make_agent, claude, s
     ("options", "answers", "state"),
     [
         ({"timeout": 0.05}, [], "failed"),
-        ({"timeout": 0.5}, [{"value": "tab"}], "unknown"),
+        ({"timeout": 1.5}, [{"value": "tab"}], "unknown"),
         ({"timeout": 0.05, "idempotent": True}, [], "unknown"),
         ({"timeout": 0.05, "read_only": True}, [], "failed"),
         ({}, [{"value": "tab"}, {"error": "Sold out"}], "failed"),

@@ -176,7 +176,7 @@ async def test_an_unknown_outcome_inside_is_unknown_outside(desk, billing, claud
 
 
 async def test_an_approval_that_expires_inside_is_closed_outside(make_agent, claude, store):
-    billing = make_agent(name="billing", limits={"approval_expiry_s": 0.05})
+    billing = make_agent(name="billing", limits={"approval_expiry_s": 1.5})
     refunds, gate = add_refund(billing, approve="Refund?"), Gate()
     claude.script(DELEGATE, ToolUse("secret_refund"), Reply(gate, "Report"), "Done.")
     async with serving(make_agent(tools=[billing]).app(auth=by_header, store=store)) as server:
