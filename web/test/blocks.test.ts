@@ -76,6 +76,16 @@ test("finished blocks, items and rows are not read again", () => {
   }
 });
 
+test("a huge paragraph is cut in the same places, however it arrives", () => {
+  for (const piece of ["A **bold** word. ", "A line\n", "word ", "一句话。"]) {
+    const text = piece.repeat(3000);
+    const pieces = (step: number) => stream(text, () => step).map(({ raw }) => raw);
+    assert(pieces(Infinity).length > 2);
+    assert.deepEqual(pieces(701), pieces(Infinity));
+    assert.equal(pieces(701).join(""), text);
+  }
+});
+
 test("a rewound text is read afresh", () => {
   const blocks = new Blocks();
   blocks.read("One.\n\nTwo.\n\nThree.\n", true);

@@ -4,8 +4,10 @@ import { keyed } from "lit/directives/keyed.js";
 import { createRef, ref } from "lit/directives/ref.js";
 import type { Activity } from "../client/index.js";
 import { Form } from "./form.js";
+import { markdown } from "./markdown.js";
 import { type Icon, icon, messageOf, textButton } from "./parts.js";
 import type { Session } from "./session.js";
+import type { Words } from "./words.js";
 
 const ICONS: Record<Activity["state"], Icon> = {
   running: "spinner",
@@ -42,6 +44,18 @@ export function activity(item: Activity, session: Session, since: number | undef
     ${answer ? note(html`<b>${words.you}</b> ${answer}`) : nothing}
     ${progress && active ? note(progress) : nothing}
   </div>`;
+}
+
+/** A status line that shows the latest line of `text`, and opens to show it all. */
+export function thinking(text: string, open: boolean, words: Words) {
+  const latest = text.trimEnd().split("\n").at(-1)?.slice(0, 200).replace(/[*#`]/g, "");
+  return html`<details class="thinking">
+    <summary class="activity ${open ? "running" : "done"}">
+      ${icon(open ? "spinner" : "check")}
+      <span class="line">${words.thinking}${icon("chevron")}<span class="note" dir="auto">${latest}</span></span>
+    </summary>
+    ${markdown(text, open, { words, sources: [] })}
+  </details>`;
 }
 
 function question({ id, label, ask, progress }: Activity, { conversation, host, focus }: Session) {

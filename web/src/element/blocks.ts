@@ -1,7 +1,11 @@
 /** Turns a growing Markdown text into tokens, at a cost that follows what was added. */
 
-import { Marked, type MarkedToken, type Token, type Tokens } from "marked";
+import { Marked, type MarkedToken, type Token, Tokenizer, type Tokens } from "marked";
 import remend from "remend";
+
+/** A paragraph longer than this is cut after a line, a sentence or a word, to bound its cost. */
+const LONG = 4000;
+const PIECE = new RegExp(`^.{${LONG}}(.{0,1000}?(\\n|[.!?] |。)|\\S* )(?=.)`, "s");
 
 // HTML is never markup here, so `List<int>` shows as typed. Tables need `<br>`.
 const marked = new Marked({
@@ -9,8 +13,23 @@ const marked = new Marked({
   tokenizer: {
     html: () => undefined,
     tag: () => undefined,
+    paragraph(source) {
+      const piece = PIECE.exec(this.rules.block.paragraph.exec(source)?.[0] ?? "")?.[0];
+      const token = piece && Tokenizer.prototype.paragraph.call(this, piece);
+      return token ? Object.assign(token, { raw: piece, cut: true }) : false;
+    },
   },
   extensions: [
+    {
+      // `__init__` and `3*4*5` are code and sums far more often than emphasis.
+      name: "literal",
+      level: "inline",
+      tokenizer(source, before) {
+        const inWord = /[a-z\d]/i.test(before.at(-1)?.raw.at(-1) ?? "");
+        const raw = (inWord ? /^\*+(?=[a-z\d])/i : /^__\w+__/).exec(source)?.[0];
+        return raw ? { type: "text", raw, text: raw } : undefined;
+      },
+    },
     {
       name: "br",
       level: "inline",
@@ -42,21 +61,29 @@ export class Blocks {
 
   /** The blocks of `text`. While it is `open`, unfinished syntax at its end is closed. */
   read(text: string, open: boolean): Token[] {
-    const source = text.replace(/\r\n?/g, "\n");
+    try {
+      return this.#read(text.replace(/\r\n?/g, "\n"), open);
+    } catch {
+      return [{ type: "text", raw: text, text }]; // Deep nesting overflows the lexer's stack.
+    }
+  }
+
+  #read(source: string, open: boolean): Token[] {
     if (!source.startsWith(this.#text.slice(0, this.#offset + 1))) {
       this.#frozen = [];
       this.#offset = 0;
       this.#hold(undefined);
     }
     this.#text = source;
-    this.#freeze(source.slice(this.#offset, source.lastIndexOf("\n") + 1));
+    const lines = source.lastIndexOf("\n") + 1;
+    this.#freeze(source.slice(this.#offset, source.length - lines > LONG ? undefined : lines));
     const rest = source.slice(this.#offset);
     const blocks = [...this.#frozen, ...this.#join(this.#lex(open ? mend(rest) : rest))];
     // A reference link can be defined in any block.
     return !open && blocks.some(({ type }) => type === "def") ? marked.lexer(source) : blocks;
   }
 
-  /** Only whole lines decide what is finished: "1" is a paragraph, but "1. a" goes on a list. */
+  /** Only whole or long lines decide what is finished: "1" is a paragraph, but "1. a" goes on a list. */
   #freeze(lines: string): void {
     const tokens = this.#lex(lines);
     const last = tokens.findLastIndex(({ type }) => type !== "space");

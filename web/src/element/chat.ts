@@ -8,7 +8,7 @@ import type { Cards } from "./cards.js";
 import { Composer } from "./composer.js";
 import { Files } from "./files.js";
 import { History } from "./history.js";
-import { icon, iconButton, isComposing, isTouch } from "./parts.js";
+import { icon, iconButton, isComposing, isTouch, textButton } from "./parts.js";
 import { Follower } from "./scroll.js";
 import { type Host, Memory, type Session } from "./session.js";
 import styles from "./styles.css";
@@ -30,6 +30,8 @@ interface Open extends Session {
   files: Files;
   /** Nothing has been said in it yet, so there is no history to wait for. */
   fresh: boolean;
+  /** The server's reason why the running turn is held up. */
+  delay?: string;
 }
 
 /** `<backstream-chat>`. docs/web.md lists its attributes, properties and events. */
@@ -49,6 +51,7 @@ export class BackstreamChat extends LitElement implements Host {
     launcher: { type: Boolean, reflect: true },
     open: { type: Boolean, reflect: true },
     single: { type: Boolean },
+    nofiles: { type: Boolean },
   };
 
   url = new URL("..", import.meta.url).href;
@@ -64,6 +67,7 @@ export class BackstreamChat extends LitElement implements Host {
   launcher = false;
   open = false;
   single = false;
+  nofiles = false;
   declare tools: Tools | undefined;
   declare context: (() => object) | undefined;
   phrases = WORDS;
@@ -137,7 +141,7 @@ export class BackstreamChat extends LitElement implements Host {
       open: (id) => this.#go(id),
       deleted: (id) => {
         this.#memory.set(id, undefined);
-        if (id === this.conversation) this.#go(this.#fresh());
+        if (id === this.conversation) this.#begin();
       },
       address: (id) => (this.routed ? this.#address(id) : undefined),
     });
@@ -161,7 +165,7 @@ export class BackstreamChat extends LitElement implements Host {
       host,
       client,
       conversation,
-      fail: (error) => composer.fail(error),
+      attempt: (action) => composer.attempt(action),
       focus: () => isTouch() || composer.focus(),
     };
     const files = new Files(shared);
@@ -201,17 +205,12 @@ export class BackstreamChat extends LitElement implements Host {
   #heard(event: ServerEvent): void {
     const session = this.#session;
     if (session?.conversation.state.status === "open") {
-      const { started } = session.thread;
       if (event.type === "synced") session.composer.recover();
-      if (event.type === "activity" && event.state !== "running") started.delete(event.id);
-      if (event.type === "activity" && event.state === "running" && !started.has(event.id)) {
-        // One that was running when the page loaded began at a time we don't know.
-        const known = session.conversation.state.items.some(
-          (item) => item.type === "activity" && item.id === event.id && item.state === "running",
-        );
-        if (!known) started.set(event.id, performance.now());
-      }
+      if (event.type === "error" && event.code === "busy" && !event.id)
+        session.delay = event.message;
+      if (event.type === "checkpoint" || event.type === "synced") session.delay = undefined;
       if (/^(synced|user|done)$/.test(event.type)) this.#refreshList();
+      session.thread.hear(event);
       this.#announcer.hear(event);
     }
     this.#emit("event", event);
@@ -256,6 +255,8 @@ export class BackstreamChat extends LitElement implements Host {
     this.#session?.focus();
   }
 
+  readonly #begin = () => this.#go(this.#fresh());
+
   #list(listed: boolean): void {
     this.#listed = listed;
     this.requestUpdate();
@@ -297,12 +298,12 @@ export class BackstreamChat extends LitElement implements Host {
     if (this.#listed && !this.#wide) this.#toggleList();
     else if (this.launcher) this.#toggleOpen();
     else if (event.target === this.#find(".dock textarea")) {
-      this.#session?.conversation.stop().catch(this.#session.fail);
+      this.#session?.attempt(this.#session.conversation.stop());
     }
   }
 
   #drag(event: DragEvent): void {
-    if (!event.dataTransfer?.types.includes("Files")) return;
+    if (this.nofiles || !event.dataTransfer?.types.includes("Files")) return;
     event.preventDefault();
     if (event.type === "drop") this.#session?.composer.attach(event.dataTransfer.files);
     this.#dragging = event.type === "dragover";
@@ -327,57 +328,74 @@ export class BackstreamChat extends LitElement implements Host {
 
   #frame(session: Open) {
     const words = this.phrases;
-    const { id, state } = session.conversation;
-    const history = this.#server?.history;
     const listed = this.#listed && !this.single;
     const covered = listed && !this.#wide;
-    const empty =
-      !state.items.length &&
-      !state.sending.length &&
-      (session.fresh || state.status !== "connecting");
-    const trouble =
-      /reconnecting|unauthorized|closed/.test(state.status) && (state.status as keyof Words);
-    const toggle = iconButton("panel", words.conversations, () => this.#toggleList(), "toggle");
-    const begin = () => this.#go(this.#fresh());
-    const suggest = (text: string) => {
-      session.composer.send(text);
-      session.focus();
-    };
     return html`<div class=${classMap({ frame: true, covered })} part="frame" ${ref(this.#measure)}
       role=${this.launcher ? "dialog" : nothing} aria-label=${this.launcher ? this.heading : nothing}
-      ?hidden=${this.launcher && !this.open} @keydown=${this.#key}>
+      ?hidden=${this.launcher && !this.open} @keydown=${this.#key}
+      @dragover=${this.#drag} @dragleave=${this.#drag} @drop=${this.#drag}>
       <nav part="list" aria-label=${words.conversations} ?hidden=${!listed}>
-        <div class="top"><span class="heading" dir="auto">${this.heading}</span>${toggle}</div>
-        <button type="button" class="begin" @click=${begin}>${icon("plus")}${words.newChat}</button>
-        <div class="list">${listed ? history?.view(id) : nothing}</div>
+        <div class="top"><span class="heading" dir="auto">${this.heading}</span>${this.#listButton()}</div>
+        <button type="button" class="begin" @click=${this.#begin}>${icon("plus")}${words.newChat}</button>
+        <div class="list">${listed ? this.#server?.history.view(session.conversation.id) : nothing}</div>
       </nav>
       ${covered ? html`<div class="scrim" @click=${this.#toggleList}></div>` : nothing}
-      <div class=${classMap({ chat: true, empty })} ?inert=${covered}
-        @dragover=${this.#drag} @dragleave=${this.#drag} @drop=${this.#drag}>
-        ${this.notice ? html`<p class="notice" part="notice" dir="auto">${this.notice}</p>` : nothing}
-        <div class="top header" part="header">
-          ${listed && this.#wide ? nothing : this.single ? nothing : toggle}
-          <div role="heading" aria-level="1" class="heading ${listed && this.#wide ? "topic" : ""}" dir="auto">${listed && this.#wide ? history?.title(id) || html`<span class="unseen">${this.heading}</span>` : this.heading}</div>
-          ${(listed && this.#wide) || this.single ? nothing : iconButton("plus", words.newChat, begin)}
-          ${this.launcher ? iconButton("close", words.close, () => this.#toggleOpen()) : nothing}
-        </div>
-        <div class="scroller" ${ref(this.#follower.watch)} @scroll=${this.#scrolled} tabindex=${empty ? nothing : 0}
-          role="log" aria-live="off" aria-label=${words.conversation}>
-          <div class="thread" @toggle=${{ capture: true, handleEvent: () => state.turn || this.#follower.release() }}>
-            ${empty ? html`<h2 class="greeting" part="greeting" dir="auto">${this.greeting}</h2>` : nothing}
-            ${keyed(session, session.thread.view())}
-          </div>
-        </div>
-        <div class="dock">
-          ${this.#follower.following ? nothing : iconButton("down", words.latest, () => this.#follower.follow(), "round jump")}
-          <div role="status">${trouble ? html`<div class="connection">${icon(trouble === "reconnecting" ? "spinner" : "alert")}${words[trouble]}</div>` : nothing}</div>
-          ${keyed(session, session.composer.view())}
-        </div>
-        ${empty ? html`<div class="suggestions">${this.suggestions?.map((text) => html`<button type="button" class="button" dir="auto" @click=${() => suggest(text)}>${text}</button>`)}</div>` : nothing}
-        ${this.#dragging ? html`<div class="drop">${icon("clip")}${words.drop}</div>` : nothing}
-      </div>
+      ${this.#chat(session, listed)}
       ${session.files.dialog()}
       ${this.#announcer.view()}
+    </div>`;
+  }
+
+  #listButton() {
+    return iconButton("panel", this.phrases.conversations, () => this.#toggleList(), "toggle");
+  }
+
+  #chat(session: Open, listed: boolean) {
+    const words = this.phrases;
+    const { items, sending, status, turn } = session.conversation.state;
+    const empty = !items.length && !sending.length && (session.fresh || status !== "connecting");
+    const trouble = status === "open" || status === "connecting" ? session.delay : words[status];
+    const passing = status === "open" || status === "reconnecting";
+    // What the person unfolds in a finished answer should not scroll away.
+    const unfolded = { capture: true, handleEvent: () => turn || this.#follower.release() };
+    const suggestion = (text: string) =>
+      textButton(text, () => {
+        session.composer.send(text);
+        session.focus();
+      });
+    return html`<div class=${classMap({ chat: true, empty })} ?inert=${listed && !this.#wide}>
+      ${this.notice ? html`<p class="notice" part="notice" dir="auto">${this.notice}</p>` : nothing}
+      ${this.#header(session, listed && this.#wide)}
+      <div class="scroller" ${ref(this.#follower.watch)} @scroll=${this.#scrolled} tabindex=${empty ? nothing : 0}
+        role="log" aria-live="off" aria-label=${words.conversation}>
+        <div class="thread" @toggle=${unfolded}>
+          ${empty ? html`<h2 class="greeting" part="greeting" dir="auto">${this.greeting}</h2>` : nothing}
+          ${keyed(session, session.thread.view())}
+        </div>
+      </div>
+      <div class="dock">
+        ${this.#follower.following ? nothing : iconButton("down", words.latest, () => this.#follower.follow(), "round jump")}
+        <div role="status">${trouble ? html`<div class="connection">${icon(passing ? "spinner" : "alert")}${trouble}</div>` : nothing}</div>
+        ${keyed(session, session.composer.view())}
+      </div>
+      ${empty ? html`<div class="suggestions">${this.suggestions?.map(suggestion)}</div>` : nothing}
+      ${this.#dragging ? html`<div class="drop">${icon("clip")}${words.drop}</div>` : nothing}
+    </div>`;
+  }
+
+  /** Beside the list, which has the heading and the buttons, it names the conversation. */
+  #header({ conversation }: Open, besideList: boolean) {
+    const words = this.phrases;
+    const buttons = !besideList && !this.single;
+    const title = besideList
+      ? this.#server?.history.title(conversation.id) ||
+        html`<span class="unseen">${this.heading}</span>`
+      : this.heading;
+    return html`<div class="top header" part="header">
+      ${buttons ? this.#listButton() : nothing}
+      <div role="heading" aria-level="1" class="heading ${besideList ? "topic" : ""}" dir="auto">${title}</div>
+      ${buttons ? iconButton("plus", words.newChat, this.#begin) : nothing}
+      ${this.launcher ? iconButton("close", words.close, () => this.#toggleOpen()) : nothing}
     </div>`;
   }
 }

@@ -1,6 +1,7 @@
 import { html } from "lit";
 import { guard } from "lit/directives/guard.js";
 import { until } from "lit/directives/until.js";
+import { batches } from "./parts.js";
 
 const LINES_PER_CHUNK = 100;
 const MAX_CHUNK_CHARS = 20_000;
@@ -10,11 +11,7 @@ let loading: Promise<unknown> | undefined;
 
 /** Highlighted code. It goes in chunks, so that a long block redoes only its end as it grows. */
 export function code(text: string, language: string): unknown {
-  const lines = text.split("\n");
-  const chunks: string[] = [];
-  for (let start = 0; start < lines.length; start += LINES_PER_CHUNK) {
-    chunks.push(`${lines.slice(start, start + LINES_PER_CHUNK).join("\n")}\n`);
-  }
+  const chunks = batches(text.split("\n"), LINES_PER_CHUNK).map((lines) => `${lines.join("\n")}\n`);
   return chunks.map((chunk) =>
     guard([chunk, language], () => html`<span class="chunk">${colour(chunk, language)}</span>`),
   );

@@ -8,6 +8,7 @@ import {
   type Outgoing,
   type Queued,
 } from "../client/index.js";
+import { isQuestion } from "./activity.js";
 import { type Files, label } from "./files.js";
 import { fit, icon, iconButton, isSubmit, messageOf, textButton } from "./parts.js";
 import type { Memory, Session } from "./session.js";
@@ -57,7 +58,23 @@ export class Composer {
     this.#area.value?.focus();
   }
 
-  fail(error: unknown, about = ""): void {
+  async attempt(action: Promise<unknown>): Promise<boolean> {
+    this.#dismiss();
+    try {
+      await action;
+      return true;
+    } catch (error) {
+      this.#fail(error);
+      return false;
+    }
+  }
+
+  #dismiss(): void {
+    this.#problems = [];
+    this.#session.host.requestUpdate();
+  }
+
+  #fail(error: unknown, about = ""): void {
     const message = messageOf(error);
     this.#problems.push(message.includes(about) ? message : `${about}: ${message}`);
     this.#change({});
@@ -66,7 +83,7 @@ export class Composer {
   async send(text: string, attachments: Attachment[] = [], steer = false): Promise<void> {
     const { conversation, host } = this.#session;
     const message = { id: newId(), text, attachments };
-    this.#problems = [];
+    this.#dismiss();
     this.#change({ unsent: [...this.#draft.unsent, message] });
     try {
       await conversation.send(text, {
@@ -79,14 +96,14 @@ export class Composer {
       // It may have arrived. `recover` finds out when this conversation is next opened.
       if (error instanceof BackstreamError && error.code === "closed") return;
       this.#restore(message);
-      this.fail(error);
+      this.#fail(error);
     }
     this.#forget(message);
   }
 
   async attach(files: Iterable<File>): Promise<void> {
     const { client, conversation } = this.#session;
-    this.#problems = [];
+    this.#dismiss();
     const upload = async (file: File) => {
       this.#uploads.add(file);
       this.#change({});
@@ -94,7 +111,7 @@ export class Composer {
         return [await client.upload(conversation.id, file)];
       } catch (error) {
         this.#afterUploads = undefined;
-        this.fail(error, file.name);
+        this.#fail(error, file.name);
         return [];
       }
     };
@@ -109,24 +126,23 @@ export class Composer {
   }
 
   view() {
-    const { conversation, host, fail } = this.#session;
-    const { turn, queue, sending, status } = conversation.state;
+    const { conversation, host } = this.#session;
+    const { items, turn, queue, sending, status } = conversation.state;
     const words = host.phrases;
     const { text, files } = this.#draft;
     const ready = !!(text.trim() || files.length || this.#uploads.size);
+    // A message ends a turn that waits for the person, so it has nothing to wait for or join.
+    const queues = turn && !items.some((item) => item.type === "activity" && isQuestion(item));
+    const verb = queues ? words.queue : words.send;
     // The second click of a double click on Send lands on Stop.
     const stop = ({ detail }: MouseEvent) => {
-      if (detail < 2) conversation.stop().catch(fail);
+      if (detail < 2) this.attempt(conversation.stop());
       this.#session.focus();
-    };
-    const dismiss = () => {
-      this.#problems = [];
-      this.#change({});
     };
     return html`
       ${
         this.#problems.length
-          ? html`<div class="banner bad">${icon("alert")}<div role="alert">${this.#problems.map((problem) => html`<p dir="auto">${problem}</p>`)}</div>${iconButton("close", words.dismiss, dismiss)}</div>`
+          ? html`<div class="banner bad">${icon("alert")}<div role="alert">${this.#problems.map((problem) => html`<p dir="auto">${problem}</p>`)}</div>${iconButton("close", words.dismiss, () => this.#dismiss())}</div>`
           : nothing
       }
       ${
@@ -152,14 +168,14 @@ export class Composer {
           @keydown=${(event: KeyboardEvent) => this.#key(event)}
           @paste=${(event: ClipboardEvent) => this.#paste(event)}></textarea>
         <input ${ref(this.#picker)} type="file" multiple hidden @change=${() => this.#picked()}>
-        ${iconButton("clip", words.attach, () => this.#picker.value?.click())}
+        ${host.nofiles ? nothing : iconButton("clip", words.attach, () => this.#picker.value?.click())}
         <div class="buttons">
-          ${turn && ready ? textButton(words.steer, () => this.#submit(true), "quiet") : nothing}
+          ${queues && ready ? textButton(words.steer, () => this.#submit(true), "quiet") : nothing}
           ${turn ? iconButton("stop", words.stop, stop, ready ? "round" : "round primary") : nothing}
           ${
             turn && !ready
               ? nothing
-              : html`<button type="button" class="tool round primary" ?disabled=${!ready} aria-label=${turn ? words.queue : words.send} title=${turn ? words.queue : words.send} @click=${() => this.#submit(false)}>${icon(this.#afterUploads ? "spinner" : "up")}</button>`
+              : html`<button type="button" class="tool round primary" ?disabled=${!ready} aria-label=${verb} title=${verb} @click=${() => this.#submit(false)}>${icon(this.#afterUploads ? "spinner" : "up")}</button>`
           }
         </div>
       </div>`;
@@ -187,7 +203,7 @@ export class Composer {
     const data = event.clipboardData;
     // Office programs copy a picture of the selection along with its text.
     const isText = data?.types.includes("text/html") && data.types.includes("text/plain");
-    if (!data?.files.length || isText) return;
+    if (!data?.files.length || isText || this.#session.host.nofiles) return;
     event.preventDefault();
     this.attach(data.files);
   }
@@ -206,8 +222,10 @@ export class Composer {
   }
 
   #withdraw(message: Queued): void {
-    const { conversation, fail, focus } = this.#session;
-    conversation.withdraw(message.id).then((taken) => taken && this.#restore(message), fail);
+    const { conversation, focus } = this.#session;
+    this.attempt(
+      conversation.withdraw(message.id).then((taken) => taken && this.#restore(message)),
+    );
     focus();
   }
 

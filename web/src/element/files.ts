@@ -21,7 +21,7 @@ export class Files {
   }
 
   view(file: Attachment) {
-    const open = () => this.#open(file).catch(this.#session.fail);
+    const open = () => this.#session.attempt(this.#open(file));
     if (!PICTURE.test(file.media_type)) {
       return html`<button type="button" class="file" @click=${open}>${label(file.name, size(file.size))}</button>`;
     }

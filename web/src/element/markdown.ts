@@ -10,11 +10,13 @@ import type { MarkedToken, Token, Tokens } from "marked";
 import type { Source } from "../client/index.js";
 import { Blocks } from "./blocks.js";
 import { code } from "./code.js";
-import { copyButton, link } from "./parts.js";
+import { batches, copyButton, link } from "./parts.js";
 import { CITATION, uncited } from "./turns.js";
 import type { Words } from "./words.js";
 
-const CHARS_PER_FRAME = 3000;
+const CHARS_PER_FRAME = 2000;
+const MAX_DEPTH = 24;
+const ROWS_PER_TABLE = 100;
 
 interface Scope {
   words: Words;
@@ -38,7 +40,7 @@ class Markdown extends AsyncDirective {
     };
     this.#next();
     const blocks = this.#blocks.read(text.slice(0, this.#shown), open || behind);
-    return each(blocks, scope, (block) => view(block, scope));
+    return html`<div class="prose" part="answer" aria-busy=${open || behind}>${each(blocks, scope, (block) => view(block, scope))}</div>`;
   }
 
   override disconnected(): void {
@@ -56,17 +58,18 @@ function each<T>(parts: T[], scope: Scope, render: (part: T) => unknown) {
   return parts.map((part) => guard([part, scope.words], () => render(part)));
 }
 
-function view(anyToken: Token, scope: Scope): unknown {
+function view(anyToken: Token, scope: Scope, depth = 0): unknown {
+  if (depth > MAX_DEPTH) return anyToken.raw;
   const token = anyToken as MarkedToken;
-  const all = (tokens: Token[]) => tokens.map((child) => view(child, scope));
+  const all = (tokens: Token[]) => tokens.map((child) => view(child, scope, depth + 1));
   switch (token.type) {
     case "paragraph":
-      return html`<p dir="auto">${all(token.tokens)}</p>`;
+      return html`<p dir="auto" class=${"cut" in token ? "cut" : nothing}>${all(token.tokens)}</p>`;
     case "heading":
       // The page's own heading is level 1.
       return html`<div role="heading" aria-level=${Math.max(token.depth, 2)} class="h${token.depth}" dir="auto">${all(token.tokens)}</div>`;
     case "blockquote":
-      return html`<blockquote dir="auto">${unmarked(token.tokens).map((child) => view(child, scope))}</blockquote>`;
+      return html`<blockquote dir="auto">${all(unmarked(token.tokens))}</blockquote>`;
     case "list": {
       const items = each(
         token.items,
@@ -130,9 +133,13 @@ function table({ header, rows }: Tokens.Table, scope: Scope) {
   const content = (cell: Tokens.TableCell) => cell.tokens.map((token) => view(token, scope));
   const row = (cells: Tokens.TableCell[]) =>
     html`<tr>${cells.map((cell) => html`<td class=${cell.align ?? nothing}>${content(cell)}</td>`)}</tr>`;
-  return html`<div class="table" tabindex="0" role="group" aria-label=${scope.words.table}><table dir="auto"><thead><tr>${header.map(
-    (cell) => html`<th class=${cell.align ?? nothing}>${content(cell)}</th>`,
-  )}</tr></thead><tbody>${each(rows, scope, row)}</tbody></table></div>`;
+  // A browser lays a whole table out again for each new row, so a long one repeats its header.
+  return batches(rows, ROWS_PER_TABLE).map(
+    (batch) =>
+      html`<div class="table" tabindex="0" role="group" aria-label=${scope.words.table}><table dir="auto"><thead><tr>${header.map(
+        (cell) => html`<th class=${cell.align ?? nothing}>${content(cell)}</th>`,
+      )}</tr></thead><tbody>${each(batch, scope, row)}</tbody></table></div>`,
+  );
 }
 
 function cited(text: string, { sources }: Scope): unknown {

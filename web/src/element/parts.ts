@@ -42,7 +42,9 @@ export function iconButton(
 }
 
 export function textButton(label: string, click: () => void, kind = "") {
-  return html`<button type="button" class="button ${kind}" @click=${click}>${label}</button>`;
+  // The second click of a double click may land on a button that has just moved under it.
+  const once = ({ detail }: MouseEvent) => detail < 2 && click();
+  return html`<button type="button" class="button ${kind}" dir="auto" @click=${once}>${label}</button>`;
 }
 
 export function copyButton(words: Words, label: string, text: () => string) {
@@ -114,4 +116,10 @@ export function humanize(key: string): string {
     .replace(/[_-]+/g, " ")
     .replace(/(?<=[a-z])[A-Z](?=[a-z])/g, (c) => ` ${c.toLowerCase()}`);
   return spaced.charAt(0).toUpperCase() + spaced.slice(1);
+}
+
+/** In runs of `size`. There is always at least one. */
+export function batches<T>(all: T[], size: number): T[][] {
+  const length = Math.ceil(all.length / size) || 1;
+  return Array.from({ length }, (_, index) => all.slice(index * size, (index + 1) * size));
 }

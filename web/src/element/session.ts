@@ -6,6 +6,7 @@ import type { Words } from "./words.js";
 export interface Host extends HTMLElement {
   readonly phrases: Words;
   cards: Cards;
+  nofiles: boolean;
   context?: () => object;
   requestUpdate(): void;
 }
@@ -15,8 +16,8 @@ export interface Session {
   host: Host;
   client: Backstream;
   conversation: Conversation;
-  /** Shows why a command failed, above the message box. */
-  fail(error: unknown): void;
+  /** Whether the action succeeded. If not, the reason is shown above the message box. */
+  attempt(action: Promise<unknown>): Promise<boolean>;
   /** Moves the focus to the message box, when the button that had it is about to go. */
   focus(): void;
 }

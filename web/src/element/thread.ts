@@ -1,8 +1,8 @@
 import { html, nothing } from "lit";
 import { guard } from "lit/directives/guard.js";
 import { repeat } from "lit/directives/repeat.js";
-import type { Done, Item, Outgoing, User } from "../client/index.js";
-import { activity } from "./activity.js";
+import type { Done, Item, Outgoing, ServerEvent, User } from "../client/index.js";
+import { activity, thinking } from "./activity.js";
 import { card } from "./cards.js";
 import type { Files } from "./files.js";
 import { markdown } from "./markdown.js";
@@ -30,7 +30,7 @@ interface Editing {
 /** The conversation. Only its latest turns are drawn, until the person scrolls back. */
 export class Thread {
   /** When each activity began to run, for those that this page saw begin. */
-  readonly started = new Map<string, number>();
+  #started = new Map<string, number>();
   #session: Session;
   #files: Files;
   #start: number | undefined;
@@ -39,6 +39,19 @@ export class Thread {
   constructor(session: Session, files: Files) {
     this.#session = session;
     this.#files = files;
+  }
+
+  /** Hears a live event, before the conversation's state shows it. */
+  hear(event: ServerEvent): void {
+    if (event.type === "done") this.#started.clear();
+    if (event.type !== "activity") return;
+    // One that was running when the page loaded began at a time we don't know.
+    const running = (item: Item) =>
+      item.type === "activity" && item.id === event.id && item.state === "running";
+    if (!running(event)) this.#started.delete(event.id);
+    else if (!this.#session.conversation.state.items.some(running)) {
+      this.#started.set(event.id, performance.now());
+    }
   }
 
   showEarlier(): void {
@@ -89,11 +102,15 @@ export class Thread {
       case "user":
         return this.#user(part);
       case "prose":
-        return html`<div class="prose" part="answer">${guard([part.text, open, words], () => markdown(part.text, open, { words, sources: part.sources }))}</div>`;
+        return guard([part.text, open, words], () =>
+          markdown(part.text, open, { words, sources: part.sources }),
+        );
       case "thinking":
-        return html`<details class="thinking"><summary class=${open ? "running" : ""}><span class="label">${words.thinking}</span>${icon("chevron")}</summary><div class="prose">${guard([part, open, words], () => markdown(part.text, open, { words, sources: [] }))}</div></details>`;
+        return guard([part, open, words], () => thinking(part.text, open, words));
       case "activity":
-        return guard([part, words], () => activity(part, this.#session, this.started.get(part.id)));
+        return guard([part, words], () =>
+          activity(part, this.#session, this.#started.get(part.id)),
+        );
       case "card":
         return html`<div class="shown">${guard([part, host.cards, words], () => card(part, host.cards, host, words))}</div>`;
       case "done":
@@ -117,10 +134,11 @@ export class Thread {
 
   #bubble({ text, attachments = [] }: Outgoing, footer: unknown) {
     const words = this.#session.host.phrases;
+    const long = text.length > 2000 || text.split("\n").length > 20;
     return html`<div class="user">
       <h2 class="unseen">${words.you}</h2>
       ${attachments.length ? html`<div class="files">${attachments.map((file) => this.#files.view(file))}</div>` : nothing}
-      ${text.trim() ? html`<div class="bubble" part="message">${text.trim()}</div>` : nothing}
+      ${text.trim() ? html`<div class="bubble" part="message" tabindex=${long ? 0 : nothing}>${text.trim()}</div>` : nothing}
       <div class="under">${footer}</div>
       <h2 class="unseen">${words.reply}</h2>
     </div>`;
@@ -133,20 +151,15 @@ export class Thread {
   }
 
   #editor(editing: Editing) {
-    const { conversation, host, fail } = this.#session;
+    const { conversation, host, attempt } = this.#session;
     const words = host.phrases;
     const blocked = editing.saving || !!conversation.state.turn;
     const save = async (event: Event) => {
       event.preventDefault();
       if (blocked) return;
       this.#edit({ ...editing, saving: true });
-      try {
-        await conversation.edit(editing.id, editing.text);
-        this.#edit(undefined);
-      } catch (error) {
-        this.#edit({ ...editing, saving: false });
-        fail(error);
-      }
+      const saved = await attempt(conversation.edit(editing.id, editing.text));
+      this.#edit(saved ? undefined : { ...editing, saving: false });
     };
     const input = (event: Event) => {
       const area = event.target as HTMLTextAreaElement;
@@ -168,11 +181,11 @@ export class Thread {
   }
 
   #done({ reason, message }: Done, turn: Part[], last: boolean) {
-    const { conversation, host, fail, focus } = this.#session;
+    const { conversation, host, attempt, focus } = this.#session;
     const words = host.phrases;
     const { id, origin } = turn[0] as User;
     const again = (command: "retry" | "regenerate") => (event?: MouseEvent) => {
-      if ((event?.detail ?? 0) < 2) conversation[command](id).catch(fail);
+      if ((event?.detail ?? 0) < 2) attempt(conversation[command](id));
       focus();
     };
     const said = turn.flatMap((part) => (part.type === "prose" ? uncited(part.text).trim() : []));

@@ -44,6 +44,8 @@ export function partsOf(items: readonly Item[]): Part[] {
   let cited = new Set<string>();
   for (const item of items) {
     if (item.type !== "text" && item.type !== "source") {
+      // Published thinking takes the place of the status line that announced it.
+      if (item.type === "thinking" && parts.at(-1)?.type === "activity") parts.pop();
       parts.push(item);
       prose = undefined;
       continue;
