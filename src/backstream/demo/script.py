@@ -13,15 +13,18 @@ SUGGESTIONS = [
     "Compare the weather in Paris, Tokyo and Sydney",
     "Where is order 1042?",
     "Refund $12 on order 1041",
+]
+SCRIPTED_SUGGESTIONS = [  # Claude itself could not act these out.
     "What happens when Claude is overloaded?",
     "Show me the code for a tool",
+    "Write slowly, so I can interrupt",
 ]
 
 _HELP = f"""I'm a script that stands in for Claude, so I can't answer that. I can:
 
 - check the sample weather in {", ".join(WEATHER)}
 - list your orders, look one up, or refund it
-- act out an overload, or show the code for a tool
+- act out an overload, write slowly, or show the code for a tool
 
 To ask anything, start the demo with `--model claude-sonnet-5-6` and an API key."""
 
@@ -29,6 +32,18 @@ _OVERLOAD = (
     "The first request just failed with **529 Overloaded**. Backstream showed a status line, "
     "waited as long as the API asked, and sent it again. You did not have to repeat yourself."
 )
+
+_SLOW = """This answer takes its time, so that you can try a few things while it streams.
+
+1. **Refresh the page.** The turn belongs to the conversation, not to this tab, so the answer \
+carries on from where it is, with no gap and no repeat.
+2. **Open this address in a second tab.** Both show the same words at the same moment.
+3. **Send another message.** It waits for its turn, and you can take it back until then.
+4. **Press Stop.** The text so far is kept, and Claude sees it in the next turn.
+
+None of this needs any code in your agent."""
+
+_FILES = "Your upload arrived, but a script can't read it. With `--model`, Claude does."
 
 _CODE = '''A tool is a typed function. Its schema comes from the signature and the docstring:
 
@@ -66,8 +81,13 @@ class Script:
 
     def respond(self, request: Request) -> Reply | HTTPError:
         text = " ".join(request.last_user_text[:1000].lower().split())
-        if request.messages[-1]["content"][-1]["type"] == "tool_result":
+        kinds = [block["type"] for block in request.messages[-1]["content"]]
+        if kinds[-1] == "tool_result":
             parts = _follow_up(text, request.tool_results)
+        elif "image" in kinds or "document" in kinds:
+            parts = [_FILES]
+        elif re.search(r"\b(slow|interrupt|refresh|long answer|story)", text):
+            return Reply(_SLOW, chunk=4, delay_s=6 * self._delay_s)
         elif "overload" not in text and "retry" not in text:
             parts = _opening(text)
         elif next(self._fails):

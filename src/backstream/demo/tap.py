@@ -18,7 +18,10 @@ class Tap:
         self._panels: set[asyncio.Queue[dict[str, Any]]] = set()
 
     def http_client(self, trust_env: bool) -> httpx2.AsyncClient:
-        hooks: dict[str, list[Any]] = {"request": [self._on_request], "response": [self._on_response]}
+        hooks: dict[str, list[Any]] = {
+            "request": [self._on_request],
+            "response": [self._on_response],
+        }
         return anthropic.DefaultAsyncHttpxClient(event_hooks=hooks, trust_env=trust_env)
 
     async def feed(self, socket: WebSocket) -> None:

@@ -44,14 +44,14 @@ const panel = element(
   element(
     "header",
     "",
-    element("h2", "", "Claude’s raw stream"),
-    element("p", "", "In the demo only, over a route of its own."),
+    element("h2", "", "The raw stream"),
+    element("p", "", "What the server gets from the API. Only the demo shows it."),
     element("span", "shown", "Reaches the person"),
     element("span", "private", "Stays on the server"),
   ),
   lines,
 );
-panel.ariaLabel = "Claude’s raw stream";
+panel.ariaLabel = "The raw stream";
 document.body.append(panel);
 
 function show(event) {
