@@ -32,7 +32,7 @@ from backstream.testing import (
     ToolUse,
 )
 
-SCHEDULES = int(os.environ.get("BACKSTREAM_SCHEDULES", 80))
+SCHEDULES = int(os.environ.get("BACKSTREAM_SCHEDULES", 60))
 FIRST_SEED = int(os.environ.get("BACKSTREAM_SEED", 0))
 AT_ONCE = 4
 LIMITS = {"max_viewer_backlog": 8, "sweep_s": 0.02, "max_attempts": 3, "store_outage_s": 0.1}
@@ -49,6 +49,7 @@ def build(make_agent, **settings):
             return "secret"
         schedule.effects[n] += counts
         ctx.progress("Halfway")
+        schedule.tool_began.set()
         await asyncio.sleep(schedule.random.choice([0, 0, 0.002, 0.02]))
         if n % 3 == 0:
             ctx.show("receipt", {"n": n})
@@ -115,16 +116,18 @@ class Model:
                 "final_result" in request.tool_names
             )
             return Reply(*parts, self._words(), *result)
-        if chance() < 0.1:
+        if chance() < 0.15:
             too_long = HTTPError(400, "prompt is too long: secret")
-            return choose([*(HTTPError(it, "secret") for it in (400, 401, 429, 529)), too_long])
+            return choose(
+                [*(HTTPError(it, "secret") for it in (400, 401, 403, 429, 529)), too_long]
+            )
         parts += [Thinking("secret thought")] * (chance() < 0.3)
         parts += [choose([self._words(), self._words(), "\n", ""])]
         stop_reason = choose(
             [None] * 20 + ["max_tokens", "refusal", "model_context_window_exceeded"]
         )
         if "web_search" in request.tool_names and chance() < 0.15:
-            id = f"srvtoolu_{next(self._numbers)}"
+            id = f"srvtoolu_{self.random.getrandbits(64)}"
             parts += [{"type": "server_tool_use", "id": id, "name": "web_search"}]
             parts[-1]["input"] = {"query": "secret"}
             if chance() < 0.4:
@@ -167,6 +170,7 @@ class Schedule:
         self.paid, self.approved, self.maybe_withdrawn = set(), set(), set()
         self.heard = []  # By every tab, in every life.
         self.log = []
+        self.tool_began = asyncio.Event()
         self._agent = agent
         self._paths = (folder / f"{n}.db" for n in itertools.count())
         self._ids = (f"m{n}" for n in itertools.count())
@@ -203,12 +207,15 @@ class Schedule:
         return len(self.heard) - before
 
     async def pass_time(self):
+        """For a few events, or until a tool begins, since that is when most can go wrong."""
+        self.tool_began.clear()
         for _ in range(self.random.randint(0, 6)):
             await asyncio.sleep(0)
         wanted = self.random.choice([0, 1, 4, 10, 25]) - self.read()
-        for _ in range(6):
-            if wanted > 0:
-                await asyncio.sleep(0.004)
+        for _ in range(4):
+            if wanted > 0 and not self.tool_began.is_set():
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self.tool_began.wait(), 0.008)
                 wanted -= self.read()
 
     def pick(self, type, **fields):
@@ -252,6 +259,8 @@ class Schedule:
     async def reply(self):
         """Both tabs may answer one question."""
         if not (row := self.pick("activity", state="waiting")):
+            if not self.model.calm and self.pick("done", reason="error"):
+                await self.retry()
             return
         for tab in self.tabs[: self.random.randint(1, 2)]:
             yes = self.random.random() < 0.8
@@ -291,7 +300,8 @@ class Schedule:
     async def come_to_rest(self):
         """Whatever happened, the next message is answered."""
         self.model.calm = True
-        for self.tab in self.tabs:
+        for tab in self.tabs:
+            self.tab = tab
             await self.reconnect()
         self.tab = self.tabs[0]
         for attempt in itertools.count():

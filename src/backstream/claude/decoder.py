@@ -128,7 +128,7 @@ class Decoder:
     def _handle(self, event: _Event, payload: bytes, signals: list[Signal]) -> None:
         if self.finished or event.type not in _HANDLED:
             return
-        data = msgspec.json.decode(payload)
+        data = plain.loads(payload)
         match event.type:
             case "message_start":
                 if self.blocks:
@@ -156,10 +156,12 @@ class Decoder:
                 raise Failure.from_api(data)
 
     def _count(self, usage: dict[str, Any] | None) -> None:
-        self.usage |= {name: value for name, value in (usage or {}).items() if value is not None}
+        self.usage |= _counts(usage or {})
 
     def _start(self, index: int, data: dict[str, Any], signals: list[Signal]) -> None:
-        block = self._open[index] = Block(str(data["type"]), data)
+        if not isinstance(data["type"], str):
+            raise TypeError("a block has no type")
+        block = self._open[index] = Block(data["type"], data)
         if block.type in CALL_TYPES:
             data["id"], data["name"] = str(data.get("id", "")), str(data["name"])
         self.blocks.append(block)
@@ -201,6 +203,18 @@ def _route(payload: bytes) -> _Event:
         if msgspec.json.decode(payload)["type"] in _HANDLED:
             raise
         return _Event()
+
+
+def _counts(usage: dict[str, Any]) -> dict[str, Any]:
+    """Without what can't be added up: a gateway's odd figures must not cost the answer."""
+    kept = {
+        name: value
+        for name, value in usage.items()
+        if (type(value) is int and value >= 0 if name.endswith("_tokens") else value is not None)
+    }
+    if isinstance(steps := kept.pop("iterations", None), list):
+        kept["iterations"] = [_counts(step) for step in steps if isinstance(step, dict)]
+    return kept
 
 
 def _amend(block: Block, delta: dict[str, Any]) -> None:

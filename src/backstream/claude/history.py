@@ -94,6 +94,12 @@ class History:
         """Without that turn and later ones. Cutting the end leaves earlier signatures valid."""
         return self.with_parts(part for part in self.parts if part.turn < turn)
 
+    def first_unanswered(self) -> int:
+        """The oldest turn with a message or result that the API has never answered."""
+        fresh = self.parts[self.proven :]
+        turns = (part.turn for part in fresh if part.role == "user" and part.type != "note")
+        return next(turns, self.turn)
+
     def open_server_calls(self) -> set[str]:
         """Calls of this turn that the API has yet to answer. Until then it takes only results."""
         made, answered = set[str](), set[str]()

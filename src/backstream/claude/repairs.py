@@ -115,12 +115,23 @@ def _paired(parts: list[Part]) -> list[Part]:
 def for_failure(history: History, failure: Failure) -> Iterator[tuple[Repaired, History]]:
     """The repairs to try in turn, without those that change nothing new."""
     tried = [history.parts]
-    too_long = failure.kind == "too_long"
-    for repair in _shorter(history, failure) if too_long else _safer(history):
+    ladders = {
+        "too_long": _shorter(history, failure),
+        "rejected": _safer(history),
+        "transient": _unanswered(history, failure),
+    }
+    for repair in ladders.get(failure.kind, ()):
         repaired = apply(history, repair)
         if repaired.parts not in tried:
             tried.append(repaired.parts)
             yield repair, repaired
+
+
+def _unanswered(history: History, failure: Failure) -> Iterator[Repaired]:
+    """When one turn after another uses up its attempts, the first may be what breaks the API."""
+    outage = failure.overloaded or failure.wait_s or failure.type == "connection_error"
+    if not outage and history.first_unanswered() < history.turn:
+        yield Repaired("this_turn", history.proven)
 
 
 def _safer(history: History) -> Iterator[Repaired]:

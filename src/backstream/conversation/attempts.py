@@ -133,12 +133,12 @@ class Attempts:
 
     async def _recover(self, failure: Failure) -> bool:
         """Get ready for another attempt, if one can help."""
-        if failure.kind == "transient":
-            return await self._back_off(failure)
+        if failure.kind == "transient" and await self._back_off(failure):
+            return True
         if failure.kind == "rejected" and self._compacting and _NO_COMPACTION.search(str(failure)):
             self._claude.may_compact = False
             return True
-        if failure.kind == "permanent":
+        if failure.kind == "permanent" or (failure.kind == "transient" and self._repairs):
             return False
         self._repairs = self._repairs or repairs.for_failure(self._history, failure)
         self._repair, self._history = next(self._repairs, (None, self._history))

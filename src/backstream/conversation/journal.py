@@ -41,8 +41,12 @@ class Journal:
     ) -> None:
         self.feed = feed
         self.state = State()
-        for record in records:
-            self.state.apply(r.decode(record))
+        try:
+            for record in records:
+                self.state.apply(r.decode(record))
+        except (ValueError, LookupError) as error:
+            log.error("The journal of %r is damaged: %r", feed.key, error)
+            raise StoreError("The conversation can't be read.") from error
         # Time comes first, so that new conversations are neighbours in the store's index.
         self.incarnation = (
             head.incarnation if head else f"{int(time.time()):x}{secrets.token_hex(6)}"

@@ -144,7 +144,9 @@ class State:
             case r.Ended():
                 turn.ended = record
                 if record.reason == "refused":  # Left in, it would be refused again and again.
-                    self.history = self.history.before(turn.number)
+                    by_claude = turn.stop_reason == "refusal"
+                    first = self.history.first_unanswered() if by_claude else turn.number
+                    self.history = self.history.before(first)
             case r.Retried():
                 if self.history.parts[-1].role == "assistant" and turn.stop_reason not in PAUSES:
                     self.history = self.history.continued()
@@ -173,7 +175,8 @@ class State:
             self.history.add("user", [{"type": "text", "text": message.text}])
 
     def _respond(self, turn: Turn, record: r.Responded) -> None:
-        self.history.proven = len(self.history.parts)
+        if record.stop_reason != "refusal":
+            self.history.proven = len(self.history.parts)
         self.history.add("assistant", record.blocks)
         self.sources |= sources.offered(record.blocks)
         turn.steps += 1
