@@ -12,9 +12,9 @@ from backstream.errors import ConfigError, Refused, StoreError
 from backstream.server import http
 from backstream.server.backend import Backend
 from backstream.server.frontends.ai_sdk import AiSdk, Body
-from backstream.server.frontends.follow import public
 from backstream.server.frontends.posted import max_body_bytes
 from backstream.server.frontends.writer import Chunk
+from backstream.server.http import public
 from backstream.server.sockets import Socket, SocketEndpoint
 
 _encode = msgspec.json.Encoder().encode

@@ -5,22 +5,23 @@ Leaving stops nothing, since a client's Stop and a refresh both just close the c
 
 import asyncio
 import contextlib
-import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from backstream import commands as c
 from backstream import events as e
+from backstream.conversation.conversation import Conversation
 from backstream.conversation.feed import Deleted
 from backstream.errors import Refused, StoreError
+from backstream.server import http
 from backstream.server.access import Gate
 from backstream.server.frontends.posted import Posted
 from backstream.server.frontends.turns import Turn, client_id, is_open, question_id
 from backstream.server.frontends.writer import Chunk, Writer
 from backstream.server.visit import Visit
 
-log = logging.getLogger(__name__)
+_LINGER_S = 120
 
 Output = Callable[[list[Chunk]], Awaitable[None]]  # An empty list is a heartbeat.
 
@@ -61,7 +62,7 @@ class Follower:
             with contextlib.closing(await self._visit.conversation.watch(None)) as viewer:
                 await self._visit.stream(viewer, write, read())
         except (Refused, StoreError, Deleted) as error:
-            refusal = public(error)
+            refusal = http.public(error)
             if self.id is None:
                 raise refusal from None
             writer.close()
@@ -89,6 +90,8 @@ class Follower:
                 return True
             self.id = id
             self.begun.set()
+            if self._posted.message:
+                self._visit.service.spawn(_linger(self._visit.conversation))
             self._writer.start(client_id(id))
         if self._after_stop and (latest := self._history.latest) and latest.done:
             command, self._after_stop = self._after_stop, None
@@ -172,14 +175,11 @@ class Follower:
         return [] if self._claiming else questions
 
 
+async def _linger(conversation: Conversation) -> None:
+    """Keep it loaded, as an open socket would, so the next request reads no journal or file."""
+    with conversation.in_use():
+        await asyncio.sleep(_LINGER_S)
+
+
 def _is_claim(row: e.Activity) -> bool:
     return bool(row.ask and row.ask.tool and row.ask.input is None)
-
-
-def public(error: Exception) -> Refused:
-    if isinstance(error, Deleted):
-        return Refused("not_found", "The conversation was deleted.")
-    if isinstance(error, Refused):
-        return error
-    log.error("%s", error)
-    return Refused("unavailable", "The chat is not available right now. Please try again.")
