@@ -177,3 +177,17 @@ async def test_stream_approves_only_on_true(agent, claude, said, runs):
     approve = None if said is None else lambda question: asked.append(question) or said
     await turn(agent, approve=approve)
     assert (len(ran), asked) == (runs, [] if said is None else ["Refund it?"])
+
+
+async def test_shutdown_ends_a_response_whose_turn_is_handed_over(make_agent, claude, store):
+    app = make_agent(limits={"drain_s": 0.01}).app(auth=by_header, store=store)
+    claude.script(Reply("So far", gate := Gate()))
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+    async with serving(app) as server:
+        posting = asyncio.create_task(
+            server.http("POST", "/ai-sdk", json={"id": "c", "messages": [message]})
+        )
+        await gate.reached()
+        await app.backend.drain()
+        assert b"The server is restarting." in (await posting).data
+        assert (await server.http("GET", "/healthz")).status == 503

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator
 from datetime import timedelta
 
@@ -15,7 +14,7 @@ from backstream.server.access import Gate
 from backstream.server.visit import Visit
 from backstream.store import canonical
 
-log = logging.getLogger(__name__)
+_LAST_EVENTS_S = 0.1
 
 
 class Backend:
@@ -37,6 +36,7 @@ class Backend:
         self._setup = setup
         self._deps = deps
         self._retention_s = retention.total_seconds() if retention else None
+        self._visits: set[Visit] = set()
         # Test clients run each request on a loop of its own.
         self._services: dict[asyncio.AbstractEventLoop, Service] = {}
 
@@ -63,6 +63,10 @@ class Backend:
     async def drain(self) -> None:
         if service := self._services.get(asyncio.get_running_loop()):
             await service.drain()
+        if self._visits:
+            await asyncio.sleep(_LAST_EVENTS_S)
+            for visit in self._visits:  # A server waits for open responses before it exits.
+                visit.dismiss()
 
     async def close(self) -> None:
         await self.drain()
@@ -79,6 +83,10 @@ class Backend:
         try:
             service = await self.service()
             with service.conversation(service.key(user, conversation)) as visited:
-                yield Visit(self.gate, connection, service, visited)
+                self._visits.add(visit := Visit(self.gate, connection, service, visited))
+                try:
+                    yield visit
+                finally:
+                    self._visits.remove(visit)
         finally:
             release()

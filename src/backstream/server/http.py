@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from backstream import plain
+from backstream.conversation.feed import Deleted
 from backstream.errors import Code, ConfigError, Refused, StoreError
 from backstream.server.access import Gate
 
@@ -51,10 +52,18 @@ class Endpoint:
 
 
 def refusal(error: Exception) -> Response:
-    if not isinstance(error, Refused):
-        log.error("%s", error)
-        error = Refused("unavailable", "The chat is not available right now. Please try again.")
-    return json({"code": error.code, "message": error.message}, _STATUS[error.code])
+    refused = public(error)
+    return json({"code": refused.code, "message": refused.message}, _STATUS[refused.code])
+
+
+def public(error: Exception) -> Refused:
+    """What a client may hear of an error."""
+    if isinstance(error, Deleted):
+        return Refused("not_found", "The conversation was deleted.")
+    if isinstance(error, Refused):
+        return error
+    log.error("%s", error)
+    return Refused("unavailable", "The chat is not available right now. Please try again.")
 
 
 def json(value: Any, status: int = 200) -> Response:

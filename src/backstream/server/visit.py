@@ -32,6 +32,11 @@ class Visit:
         self._gate = gate
         self._connection = connection
         self._writing_since: float | None = None
+        self._dismissed = asyncio.Event()
+
+    def dismiss(self) -> None:
+        """End `stream`, so that the client resumes elsewhere."""
+        self._dismissed.set()
 
     async def submit(self, command: Command) -> None:
         """Returns once the command's effect is durable. Raises `Refused`."""
@@ -46,7 +51,8 @@ class Visit:
     ) -> None:
         """Give events and heartbeats to `write`, until it returns True or `read` ends.
 
-        Raises `Refused` if `auth` no longer agrees, `Stalled`, `Deleted` or `StoreError`.
+        Raises `Refused` if `auth` no longer agrees or the server is leaving. Also raises
+        `Stalled`, `Deleted` or `StoreError`.
         """
         work = (self._write(viewer, write), self._watch_over(viewer), read)
         tasks = [asyncio.create_task(each) for each in work]
@@ -72,10 +78,12 @@ class Visit:
 
     async def _watch_over(self, viewer: Viewer) -> None:
         limits, checked = self.limits, time.monotonic()
+        tick_s = min(limits.heartbeat_s, limits.auth_recheck_s, limits.send_timeout_s)
         while True:
-            await asyncio.sleep(
-                min(limits.heartbeat_s, limits.auth_recheck_s, limits.send_timeout_s)
-            )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(tick_s):
+                    await self._dismissed.wait()
+                raise Refused("unavailable", "The server is restarting.")
             now = time.monotonic()
             if self._writing_since and now - self._writing_since > limits.send_timeout_s:
                 raise Stalled
