@@ -113,8 +113,7 @@ class Service(Host):
         store, name, expired = self.node.store, self.seat.name, 0.0
         while True:
             try:
-                for conversation in self._mine():
-                    conversation.tend()
+                self._tend()
                 await self._resume(await store.due(name, time.time()))
                 if time.time() - expired > min(_EXPIRE_EVERY_S, retention_s or _EXPIRE_EVERY_S):
                     expired = time.time()
@@ -125,6 +124,11 @@ class Service(Host):
             except Exception:  # Without the sweep, nothing would recover or expire again.
                 log.exception("A sweep failed")
             await asyncio.sleep(self.setup.limits.sweep_s)
+
+    def _tend(self) -> None:
+        """A function of its own, so that the endless sweep holds on to no conversation."""
+        for conversation in self._mine():
+            conversation.tend()
 
     async def _resume(self, due: list[Key]) -> None:
         async def resume(key: Key) -> None:
