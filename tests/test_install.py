@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -156,4 +157,7 @@ def test_each_missing_extra_gives_the_install_command(installed, claude, tmp_pat
 def test_every_dependency_is_pinned():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pinned = {canonicalize_name(line.split("==")[0]) for line in lines if "==" in line}
-    assert {name for name, *_ in needed(["backstream[dev]"])} - pinned == {"backstream"}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lists = [project["dependencies"], *project["optional-dependencies"].values()]
+    declared = [line for each in lists for line in each if not line.startswith("backstream")]
+    assert {name for name, *_ in needed(declared)} - pinned == set()

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 from support import by_header, outline, serving, turn
 
-from backstream import BrowserTool, Context, ToolError
+from backstream import BrowserTool, ConfigError, Context, ToolError
 from backstream.testing import Reply, ToolUse
 
 
@@ -264,3 +264,8 @@ async def test_a_question_across_a_clean_restart(make_agent, claude, store, nest
         "Fine.",
         "<complete>",
     ]
+
+
+def test_a_timeout_that_the_journal_could_not_store_is_refused():
+    with pytest.raises(ConfigError, match="finite"):
+        cart(timeout=float("inf"))

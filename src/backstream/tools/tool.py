@@ -3,6 +3,7 @@
 import copy
 import inspect
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
@@ -76,8 +77,12 @@ class Tool:
             raise self._mistake("run= must be a function of the arguments and the context")
         if enabled is not None and not callable(enabled):
             raise self._mistake("enabled= must be a function of the context")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise self._mistake(f"timeout= must be seconds above 0, not {timeout!r}")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            raise self._mistake(
+                f"timeout= must be a finite number of seconds above 0, not {timeout!r}"
+            )
         if inspect.iscoroutinefunction(status):
             raise self._mistake("status= can't be async; use ctx.progress for what takes time")
         try:
