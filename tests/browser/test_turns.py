@@ -207,6 +207,7 @@ async def test_thinking_sources_and_a_turn_from_the_server_look_the_same_on_repl
         await expect(tab.activities).to_have_text([re.compile(r"Thinking\s*Look it up.")])
         await tab.activities.click()
         await expect(tab.log.locator("strong")).to_be_visible()
+        await expect(tab.button("Jump to latest")).to_have_count(0)
         await expect(tab.page.locator(".divider")).to_have_text("Export finished")
         await expect(tab.messages).to_have_text(["Leeds?"])
         await tab.page.reload()

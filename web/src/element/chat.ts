@@ -357,7 +357,8 @@ export class BackstreamChat extends LitElement implements Host {
     const trouble = status === "open" || status === "connecting" ? session.delay : words[status];
     const passing = status === "open" || status === "reconnecting";
     // What the person unfolds in a finished answer should not scroll away.
-    const unfolded = { capture: true, handleEvent: () => turn || this.#follower.release() };
+    const clicked = ({ target }: Event) =>
+      !turn && (target as Element).closest("summary") && this.#follower.release();
     const suggestion = (text: string) =>
       textButton(text, () => {
         session.composer.send(text);
@@ -368,7 +369,7 @@ export class BackstreamChat extends LitElement implements Host {
       ${this.#header(session, listed && this.#wide)}
       <div class="scroller" ${ref(this.#follower.watch)} @scroll=${this.#scrolled} tabindex=${empty ? nothing : 0}
         role="log" aria-live="off" aria-label=${words.conversation}>
-        <div class="thread" @toggle=${unfolded}>
+        <div class="thread" @click=${clicked}>
           ${empty ? html`<h2 class="greeting" part="greeting" dir="auto">${this.greeting}</h2>` : nothing}
           ${keyed(session, session.thread.view())}
         </div>

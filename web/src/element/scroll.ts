@@ -55,7 +55,7 @@ export class Follower {
   #pin(): void {
     const scroller = this.#scroller;
     if (!scroller) return;
-    if (scroller.scrollHeight <= scroller.clientHeight) this.#set(true);
+    if (scroller.scrollHeight - scroller.clientHeight - scroller.scrollTop <= 2) this.#set(true);
     if (!this.following) return;
     scroller.scrollTop = scroller.scrollHeight;
     this.#top = scroller.scrollTop;

@@ -45,7 +45,7 @@ const panel = element(
     "header",
     "",
     element("h2", "", "The raw stream"),
-    element("p", "", "What the server gets from the API. Only the demo shows it."),
+    element("p", "", "From the API to the server. In the demo only."),
     element("span", "shown", "Reaches the person"),
     element("span", "private", "Stays on the server"),
   ),
