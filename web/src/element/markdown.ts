@@ -3,7 +3,7 @@
  * an update touches only the nodes that changed.
  */
 
-import { html, nothing } from "lit";
+import { html, noChange, nothing } from "lit";
 import { AsyncDirective, directive } from "lit/async-directive.js";
 import { guard } from "lit/directives/guard.js";
 import type { MarkedToken, Token, Tokens } from "marked";
@@ -14,7 +14,7 @@ import { batches, copyButton, link } from "./parts.js";
 import { CITATION, uncited } from "./turns.js";
 import type { Words } from "./words.js";
 
-const CHARS_PER_FRAME = 2000;
+const CHARS_PER_FRAME = 1500;
 const MAX_DEPTH = 24;
 const ROWS_PER_TABLE = 100;
 
@@ -23,32 +23,32 @@ interface Scope {
   sources: Source[];
 }
 
+/** A long text that arrives at once is spread over frames, so the page keeps responding. */
 class Markdown extends AsyncDirective {
   #blocks = new Blocks();
   #shown = 0;
-  #frame = 0;
-  #next = () => {};
+  #frame: number | undefined;
+  #again: () => unknown = () => nothing;
 
   render(text: string, open: boolean, scope: Scope): unknown {
-    // A long text that arrives at once is spread over frames, so the page keeps responding.
-    cancelAnimationFrame(this.#frame);
+    this.#again = () => this.render(text, open, scope);
+    if (this.#frame) return noChange;
     this.#shown = Math.min(text.length, this.#shown + CHARS_PER_FRAME);
     const behind = this.#shown < text.length;
-    this.#next = () => {
-      if (behind)
-        this.#frame = requestAnimationFrame(() => this.setValue(this.render(text, open, scope)));
-    };
-    this.#next();
+    if (behind) this.#nextFrame();
     const blocks = this.#blocks.read(text.slice(0, this.#shown), open || behind);
     return html`<div class="prose" part="answer" aria-busy=${open || behind}>${each(blocks, scope, (block) => view(block, scope))}</div>`;
   }
 
-  override disconnected(): void {
-    cancelAnimationFrame(this.#frame);
+  override reconnected(): void {
+    this.#nextFrame();
   }
 
-  override reconnected(): void {
-    this.#next();
+  #nextFrame(): void {
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = undefined;
+      if (this.isConnected) this.setValue(this.#again());
+    });
   }
 }
 
