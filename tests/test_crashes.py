@@ -12,7 +12,7 @@ import pytest
 from simulation import Life, database, failing_writes
 from support import by_header, eventually, serving, serving_process
 
-from backstream import ConfigError, Context
+from backstream import BrowserTool, ConfigError, Context
 from backstream.testing import Gate, Reply, StreamError, Thinking, ToolUse
 
 SHOP = """
@@ -285,6 +285,30 @@ async def test_a_failing_store_starts_no_tool_and_repeats_none(
         await tab.done()
     assert (tab.outline, ran) == (["> Refund", f"[{state}] Refunding", "So.", "<complete>"], [1])
     assert "secret" not in "".join(tab.frames)
+
+
+async def test_progress_after_a_crash_hides_no_question_for_the_browser(
+    make_agent, claude, tmp_path
+):
+    helper, ran = make_agent(name="helper", tools=[BrowserTool(name="click", description="")]), []
+
+    @helper.tool(read_only=True)
+    async def read(ctx: Context) -> None:
+        if ran:
+            ctx.show("again", {})
+        ran.append(1)
+        await asyncio.sleep(3600)
+
+    agent = make_agent(tools=[helper])
+    claude.script(ToolUse("helper", {"task": "a"}), Reply(ToolUse("read"), ToolUse("click")))
+    life = await Life(agent, tmp_path / "chat.db").start()
+    await (tab := life.tab()).send("Go")
+    question = await tab.until("activity", state="waiting")
+    await life.crash(copy=tmp_path / "copy.db")
+    life = await Life(agent, tmp_path / "copy.db").start()
+    await (tab := life.tab()).until("card")
+    await life.crash()
+    assert tab.transcript.items[1] == question
 
 
 async def test_one_unreadable_journal_stops_no_other_recovery(agent, claude, tmp_path):
