@@ -6,6 +6,7 @@ import threading
 import pytest
 from support import PATIENCE_S, by_header, eventually, outline, serving, turn
 
+from backstream import ConfigError, Limits
 from backstream.testing import Gate, Reply, ToolUse
 
 
@@ -101,3 +102,9 @@ async def test_nothing_that_a_tool_raises_ends_the_turn(agent, claude, error):
 
     claude.script(ToolUse("odd"), "Sorry.")
     assert outline((await turn(agent)).items)[1:] == ["[failed] Working", "Sorry.", "<complete>"]
+
+
+@pytest.mark.parametrize("value", [0, -1, None, "5", float("inf"), float("nan")])
+def test_a_limit_that_could_not_be_kept_or_stored_is_refused(value):
+    with pytest.raises(ConfigError, match="approval_expiry_s"):
+        Limits(approval_expiry_s=value)

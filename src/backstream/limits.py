@@ -1,5 +1,6 @@
 """Every bound, in one place."""
 
+import math
 from dataclasses import dataclass, fields
 
 from backstream.errors import ConfigError
@@ -56,5 +57,5 @@ class Limits:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if not isinstance(value, int | float) or not value > 0:
-                raise ConfigError(f"Limits.{field.name} must be a number above 0, not {value!r}.")
+            if not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise ConfigError(f"Limits.{field.name} must be finite and above 0, not {value!r}.")

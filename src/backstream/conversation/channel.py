@@ -71,8 +71,6 @@ class CallChannel:
             self.run.feed.publish(event)
 
     def _questions(self) -> list[Question]:
-        if not self._open_questions:
-            return []
         return [q for q in self.run.turn.open_questions() if q.asked.call == self.call.id]
 
     def show(self, name: str, data: Any) -> None:
