@@ -1,7 +1,8 @@
 import os
 
 import pytest
-from support import MODEL
+from postgres import Cluster
+from support import MODEL, by_header, serving
 
 from backstream import Agent, Limits
 from backstream.testing import FakeClaude
@@ -44,3 +45,26 @@ async def make_agent(claude, monkeypatch):
 @pytest.fixture
 def agent(make_agent):
     return make_agent()
+
+
+@pytest.fixture
+def app(agent, store):
+    return agent.app(auth=by_header, store=store)
+
+
+@pytest.fixture
+async def server(app):
+    async with serving(app) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def database(cluster):
+    cluster.sql(cluster.url(), "DROP SCHEMA IF EXISTS backstream CASCADE")
+    return cluster.url()

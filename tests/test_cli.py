@@ -7,8 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.routing import Mount
 from support import serving_process
 
+from backstream.server.run import backends_in
 from backstream.testing import ToolUse
 
 AGENT = """\
@@ -107,3 +112,9 @@ def test_a_fault_in_the_users_module_keeps_its_traceback(tmp_path):
     said = failure(tmp_path, "serve", "shop:app", "--port", "0")
     assert 'shop.py", line 1' in said
     assert "No module named 'not_installed'" in said
+
+
+def test_serve_finds_an_app_behind_middleware(agent, store):
+    app = agent.app(auth="local", store=store)
+    mount = Mount("/chat", app, middleware=[Middleware(GZipMiddleware)])
+    assert list(backends_in(GZipMiddleware(Starlette(routes=[mount])))) == [app.backend]

@@ -1,25 +1,15 @@
 """Listing, renaming, exporting and deleting conversations, and sharing a store."""
 
 import asyncio
+import contextlib
 import json
+import sqlite3
 
 import pytest
-from support import by_header, outline, serving, turn
+from support import by_header, eventually, serving, turn
 
 from backstream import ConfigError, Refused
-from backstream.conversation.resources import Resources
 from backstream.testing import Gate, Reply, ToolUse
-
-
-@pytest.fixture
-def app(agent, store):
-    return agent.app(auth=by_header, store=store)
-
-
-@pytest.fixture
-async def server(app):
-    async with serving(app) as server:
-        yield server
 
 
 async def titles(server, query=""):
@@ -141,44 +131,6 @@ async def test_agents_share_a_store_only_under_their_own_names(make_agent, serve
     assert len(claude.requests[-1].messages) == 1
 
 
-async def test_concurrent_streams_each_get_their_own_turn(agent, claude):
-    claude.respond = lambda request: f"Re: {request.last_user_text}"
-    turns = await asyncio.gather(*(turn(agent, text, conversation="c") for text in "abc"))
-    assert [outline(each.items) for each in turns] == [
-        [f"> {text}", f"Re: {text}", "<complete>"] for text in "abc"
-    ]
-
-
-async def test_leaving_a_stream_early_stops_the_turn(agent, claude):
-    claude.script(Reply("So far", Gate(), chunk=50), "Next.")
-    events = agent.stream("Hi", conversation="c")
-    async for event in events:
-        if event.type == "text":
-            break
-    await events.aclose()
-    await claude.idle()
-    assert (await turn(agent, conversation="c")).text == "Next."
-    assert b"So far" in claude.requests[-1].raw
-
-
-async def test_a_stream_with_no_conversation_keeps_nothing(agent, claude):
-    claude.script("Hello.")
-    await turn(agent, user="ada")
-    [node] = Resources.here()._nodes.values()
-    await asyncio.gather(*node.tasks)
-    assert await node.store.summaries(agent._setup.unique_name, "ada", None, 10) == []
-
-
-@pytest.mark.parametrize(("said", "runs"), [(True, 1), (False, 0), ("no", 0), (None, 0)])
-async def test_stream_approves_only_on_true(agent, claude, said, runs):
-    ran, asked = [], []
-    agent.tool(lambda: ran.append(1), name="refund", approve="Refund it?")
-    claude.script(ToolUse("refund", {}), "OK.")
-    approve = None if said is None else lambda question: asked.append(question) or said
-    await turn(agent, approve=approve)
-    assert (len(ran), asked) == (runs, [] if said is None else ["Refund it?"])
-
-
 async def test_shutdown_ends_a_response_whose_turn_is_handed_over(make_agent, claude, store):
     app = make_agent(limits={"drain_s": 0.01}).app(auth=by_header, store=store)
     claude.script(Reply("So far", gate := Gate()))
@@ -191,3 +143,14 @@ async def test_shutdown_ends_a_response_whose_turn_is_handed_over(make_agent, cl
         await app.backend.drain()
         assert b"The server is restarting." in (await posting).data
         assert (await server.http("GET", "/healthz")).status == 503
+
+
+async def test_a_delete_does_not_wait_for_a_backup_and_is_finished_later(server, claude, tmp_path):
+    claude.script("OK")
+    await (await server.tab()).ask("Forget me")
+    with contextlib.closing(sqlite3.connect(tmp_path / "chat.db")) as backup:
+        backup.execute("BEGIN")
+        backup.execute("SELECT * FROM records").fetchall()
+        assert (await server.http("DELETE", "/conversations/c")).status == 204
+        assert b"Forget" in on_disk(tmp_path)
+    await eventually(lambda: b"Forget" not in on_disk(tmp_path))

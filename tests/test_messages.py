@@ -4,20 +4,9 @@ import asyncio
 import uuid
 
 import pytest
-from support import by_header, outline, serving, turn
+from support import outline, turn
 
 from backstream.testing import Gate, Reply, ToolUse
-
-
-@pytest.fixture
-def app(agent, store):
-    return agent.app(auth=by_header, store=store)
-
-
-@pytest.fixture
-async def server(app):
-    async with serving(app) as server:
-        yield server
 
 
 @pytest.fixture

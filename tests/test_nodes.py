@@ -8,25 +8,12 @@ import signal
 import sys
 
 import pytest
-from postgres import Cluster
 from support import PATIENCE_S, by_header, eventually, serving, serving_process
 
 from backstream.store.postgres import PostgresStore
 from backstream.testing import Gate, Reply, ToolUse
 
 QUICK = {"sweep_s": 0.05, "retry_base_s": 0.001}
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def database(cluster):
-    cluster.sql(cluster.url(), "DROP SCHEMA IF EXISTS backstream CASCADE")
-    return cluster.url()
 
 
 @pytest.fixture
@@ -83,6 +70,22 @@ async def test_text_is_live_on_another_node(pair, claude):
     await here.done()
     assert here.outline == late.outline
     assert len(claude.requests[-1].messages) == 3
+
+
+async def test_nodes_that_stop_together_finish_their_turns(agent, database, claude):
+    apps = [agent.app(auth=by_header, store=f"{database}?lease_s={lease}") for lease in (10, 11)]
+    claude.script(Reply("One", gate := Gate(), " two."))
+    async with serving(apps[0]) as first, serving(apps[1]):
+        tab = await first.tab()
+        await tab.send("Hi")
+        await gate.reached()
+        await asyncio.sleep(0.2)  # Until each has swept, and so offered to take over.
+        draining = asyncio.gather(*(app.backend.drain() for app in apps))
+        await asyncio.wait([draining], timeout=1)
+        gate.open()
+        await tab.done()
+        await draining
+    assert (tab.transcript.text, len(claude.requests)) == ("One two.", 1)
 
 
 async def test_a_cursor_from_one_node_resumes_on_another(pair, claude):

@@ -11,25 +11,12 @@ from datetime import timedelta
 import old_stores
 import psutil
 import pytest
-from postgres import Cluster
 from support import PATIENCE_S, by_header, eventually, serving, serving_process
 
 from backstream.store.base import FORMAT_VERSION
 from backstream.testing import Gate, HTTPError, Reply, ToolUse
 
 HOSTILE = "\x1b[2J\x9b\u202e\r\n   +0.000s  ended\0 é"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def database(cluster):
-    cluster.sql(cluster.url(), "DROP SCHEMA IF EXISTS backstream CASCADE")
-    return cluster.url()
 
 
 @pytest.fixture(params=["store", "database"])

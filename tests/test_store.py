@@ -8,7 +8,6 @@ import traceback
 
 import asyncpg
 import pytest
-from postgres import Cluster
 
 from backstream.errors import ConfigError, StoreError
 from backstream.events import Attachment
@@ -26,18 +25,6 @@ class Ears:
 
     def missed(self):
         self.misses.put_nowait(True)
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def database(cluster):
-    cluster.sql(cluster.url(), "DROP SCHEMA IF EXISTS backstream CASCADE")
-    return cluster.url()
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -22,7 +22,8 @@ from typing_extensions import TypedDict
 from backstream.errors import ConfigError, ToolError
 from backstream.tools.context import Context
 from backstream.tools.results import EMPTY, File, SearchResult, error_content, to_content, to_json
-from backstream.tools.signature import Shape, from_function
+from backstream.tools.shape import Shape
+from backstream.tools.signature import from_function
 from backstream.tools.tool import Tool
 
 CTX = Context("ada", "c", None)

@@ -34,6 +34,11 @@ class Ask(_Data, frozen=True):
     input: dict[str, Any] | None = None
     runner: str | None = None
 
+    @property
+    def is_claim(self) -> bool:
+        """Whether a page is to claim a browser tool's call, before it gets the input."""
+        return self.tool is not None and self.input is None
+
 
 class _Event(_Data, frozen=True, tag_field="type", tag=str.lower):
     pass
@@ -102,6 +107,11 @@ class Activity(_Event, frozen=True):
     ask: Ask | None = None
     approved: str | None = None  # The question that the person said yes to.
     answer: str | None = None
+
+    @property
+    def question_id(self) -> str:
+        """The id that a `decide` or an `answer` gives."""
+        return self.ask.id if self.ask else self.id
 
 
 class Card(_Event, frozen=True):

@@ -16,7 +16,7 @@ from backstream.conversation.conversation import NOW, Conversation
 from backstream.conversation.host import DepsFunction, Setup
 from backstream.conversation.service import Service
 from backstream.errors import BackstreamError, StoreError, TurnFailed
-from backstream.store import MEMORY_URL
+from backstream.store import MEMORY_URL, SCRATCH_URL
 from backstream.tools.results import to_json
 from backstream.transcript import Transcript
 
@@ -74,15 +74,19 @@ class Exchange:
 
     async def events(self, text: str) -> AsyncGenerator[e.Event, None]:
         name = self.setup.name if self.store else self.setup.unique_name
-        url = self.store or MEMORY_URL
-        service = await Service.open(self.setup, url, self.deps, one_user=True, name=name)
+        url = self.store or (SCRATCH_URL if self.conversation is None else MEMORY_URL)
+        service = await Service.open(
+            self.setup, url, self.deps, one_user=True, own_deps=self.deps is not None, name=name
+        )
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(service.leave)
             await service.claude()  # A missing key is the caller's to fix, not a failed turn.
             id = self._id if self.conversation is None else self.conversation
             conversation = stack.enter_context(service.conversation(service.key(self.user, id)))
-            if self.conversation is None and self.store is None:
+            if url == SCRATCH_URL:
                 stack.callback(self._forget, service, conversation)
+            else:
+                stack.callback(conversation.linger)
             message = await self._message(plain.clean(text), conversation, service)
             viewer = stack.enter_context(closing(await conversation.watch(NOW, math.inf)))
             # Our message also wakes a turn that a crash left. Nobody else would answer for it.
@@ -141,7 +145,7 @@ class Exchange:
                 await conversation.submit(command, service)
 
     async def _reply(self, row: e.Activity, conversation: Conversation, service: Service) -> None:
-        id = row.ask.id if row.ask else row.id
+        id = row.question_id
         if row.state != "waiting" or id in self._asked:
             return
         self._asked.add(id)
@@ -152,7 +156,7 @@ class Exchange:
             command = c.Decide(id, said is True)
         elif self.answer is None:
             command = c.Answer(id, error="Nobody is there to answer.")
-        elif row.ask.tool and row.ask.input is None:  # A browser tool's claim.
+        elif row.ask.is_claim:
             command = c.Answer(id, self._id)
         else:
             command = c.Answer(id, to_json(await threads.call(self.answer, row)))

@@ -31,6 +31,7 @@ class Accepted(_Record, frozen=True):
     replaces: str | None = None
     label: str | None = None  # Set if the application sent it: all that clients see of it.
     queued: bool = False
+    own_deps: bool = False  # `agent.stream` sent it, with deps that are not for clients' messages.
 
 
 class Withdrew(_Record, frozen=True):

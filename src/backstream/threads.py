@@ -4,13 +4,53 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import queue
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-# A thread starts only when none is idle. `Limits` bounds the tools, so the pool need not: a
-# small one would let one hung tool keep `auth` and every other tool waiting.
-_POOL = ThreadPoolExecutor(max_workers=100_000, thread_name_prefix="backstream")
+_IDLE_S = 60
+
+
+class _Pool:
+    """Unlike the standard pool, it never makes a job wait, nor the interpreter at exit.
+
+    Either would let one hung tool hold up everything else. `Limits` bounds the tools.
+    """
+
+    def __init__(self) -> None:
+        self._jobs = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]()
+        self._idle = threading.Semaphore(0)
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._work, name="backstream", daemon=True).start()
+        self._jobs.put((future := Future[Any](), functools.partial(function, *args, **kwargs)))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            try:
+                _settle(*self._jobs.get(timeout=_IDLE_S))
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+            else:
+                self._idle.release()
+
+
+def _settle(future: Future[Any], job: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever.
+            future.set_exception(RuntimeError(f"the function raised {error!r}"))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+_POOL = _Pool()
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -35,12 +75,6 @@ async def call_to_end(function: Callable[..., Any], /, *args: Any, **kwargs: Any
 
 
 def _start(function: Callable[..., Any], args: Any, kwargs: Any) -> asyncio.Future[Any]:
-    job = functools.partial(contextvars.copy_context().run, _run, function, args, kwargs)
-    return asyncio.get_running_loop().run_in_executor(_POOL, job)
-
-
-def _run(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except StopIteration as error:  # A future cannot carry this one, and would never finish.
-        raise RuntimeError("the function raised StopIteration") from error
+    return asyncio.wrap_future(
+        _POOL.submit(contextvars.copy_context().run, function, *args, **kwargs)
+    )

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from backstream import commands as c
 from backstream import events as e
 from backstream import records as r
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _FORWARD_S = 45  # Longer than a takeover takes.
 _IDLE_S = 120
+_LINGER_S = 60
+_SHORT_JOURNAL = 20
 NOW = "now"
 
 
@@ -52,6 +56,7 @@ class Conversation:
         self._relay = relay
         self._on_unused = on_unused
         self._users = 0
+        self._lingering: asyncio.TimerHandle | None = None
         self._lock = asyncio.Lock()
         self._head: Head | None = None  # As last read. This node's own writes leave it behind.
         self._stale = True
@@ -70,8 +75,20 @@ class Conversation:
             self._users -= 1
             self._forget_if_unused()
 
+    def linger(self) -> None:
+        """Stay loaded for a while, as under an open socket, if loading again would be costly."""
+        if self._lingering:
+            self._lingering.cancel()
+        elif not (self.journal and (self.journal.length > _SHORT_JOURNAL or self.journal.files)):
+            return
+        self._lingering = asyncio.get_running_loop().call_later(_LINGER_S, self._stop_lingering)
+
+    def _stop_lingering(self) -> None:
+        self._lingering = None
+        self._forget_if_unused()
+
     def _forget_if_unused(self) -> None:
-        if not (self._users or self.worker):
+        if not (self._users or self.worker or self._lingering):
             self._stop_mirror()
             self._on_unused(self)
 
@@ -128,12 +145,13 @@ class Conversation:
         `Refused`. If it is cancelled, the command may or may not take effect.
         """
         token, deadline = secrets.token_hex(8), time.monotonic() + _FORWARD_S
+        own_deps = bool(host and host.own_deps)
         try:
-            while not await self.obey(command, host):
+            while not await self.obey(command, own_deps, host):
                 if command is None:
                     return
                 if self._holder:
-                    if await self._relay.forward(self._holder, self.key, command, token):
+                    if await self._relay.forward(self._holder, self.key, command, own_deps, token):
                         return
                     await asyncio.sleep(0.02)
                 if time.monotonic() > deadline:
@@ -142,7 +160,9 @@ class Conversation:
             refusal.id = getattr(command, "id", None)
             raise
 
-    async def obey(self, command: c.Command | None, host: Host | None = None) -> bool:
+    async def obey(
+        self, command: c.Command | None, own_deps: bool, host: Host | None = None
+    ) -> bool:
         """Obey a command on this node. False if another holds the conversation or got in first."""
         with self.in_use():
             try:
@@ -157,7 +177,13 @@ class Conversation:
                         await self._catch_up()
                     if self._holder or not (journal := self.journal or await self._load()):
                         return False
-                    self._apply(command, files, journal, host or self.host)
+                    limits, now = self.host.setup.limits, time.time()
+                    records = (
+                        rules.records_for(command, journal.state, files, limits, now)
+                        if command
+                        else []
+                    )
+                    self._apply(records, journal, own_deps, host)
                 await journal.commit()
             except Conflict:
                 return False
@@ -178,10 +204,10 @@ class Conversation:
         return files
 
     def _apply(
-        self, command: c.Command | None, files: list[e.Attachment], journal: Journal, host: Host
+        self, records: list[r.Record], journal: Journal, own_deps: bool, sender: Host | None
     ) -> None:
+        host = sender or self.host
         state, limits, now = journal.state, host.setup.limits, time.time()
-        records = rules.records_for(command, state, files, limits, now) if command else []
         if not self.worker:
             if not state.has_work:
                 if records and not host.setup.slots.has_room(self._shares(host)):
@@ -190,9 +216,10 @@ class Conversation:
                 too_old = not state.paused_until and now - state.updated > limits.max_recovery_age_s
                 records.insert(0, r.Resumed(state.paused_until is None, too_old))
         for record in records:
-            journal.add(record)
             if isinstance(record, r.Accepted):
-                self._hosts[record.id] = host
+                record = replace(record, own_deps=own_deps)
+                self._hosts |= {record.id: sender} if sender else {}
+            journal.add(record)
         if records and not self.worker:
             self.host = host
             self.worker = host.spawn(self._work(journal))
@@ -216,10 +243,11 @@ class Conversation:
                 if not self.host.takes_turns:
                     journal.add(r.Paused(0))
                 elif turn := state.running:
-                    host = self._hosts.pop(turn.message.id, self.host)
-                    self._run = Run(host, journal, turn, self.hooks)
+                    self._run = Run(self._host_for(turn.message), journal, turn, self.hooks)
                     self._notice_stop()
                     await take_turn(self._run)
+                    if turn.ended:
+                        self._hosts.pop(turn.message.id, None)
                     self._run.over.set()
                     self._run = None
                 else:
@@ -232,12 +260,18 @@ class Conversation:
                 self._settled()
         self._rest(asyncio.current_task())  # At once, so that no command finds it half gone.
 
+    def _host_for(self, message: r.Accepted) -> Host:
+        if sender := self._hosts.get(message.id):
+            return sender
+        return self.host if message.own_deps else self.host.for_others()
+
     def _rest(self, worker: asyncio.Task[None] | None) -> None:
         if worker is self.worker:
             if self._run:
                 self._run.over.set()
             self.worker = self._run = None
-            self._hosts.clear()
+            if self.journal and not self.journal.state.has_work:
+                self._hosts.clear()
             while self._lent:
                 self._lent.pop().finish()
             self._forget_if_unused()

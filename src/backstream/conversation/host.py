@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from backstream.conversation.hooks import Hook, HookName
@@ -65,6 +65,14 @@ class Setup:
     )  # For the shared memory store.
     slots: Slots = field(default_factory=Slots)
 
+    def family(self) -> list["Setup"]:
+        """This agent, and its sub-agents at any depth."""
+        children = (getattr(tool, "setup", None) for tool in self.tools)
+        return [
+            self,
+            *(it for child in children if isinstance(child, Setup) for it in child.family()),
+        ]
+
 
 @dataclass(eq=False, kw_only=True)
 class Host:
@@ -75,6 +83,7 @@ class Host:
     claude: Callable[[], Awaitable["Claude"]]
     spawn: Spawn  # Starts a task that the node owns.
     one_user: bool = False
+    own_deps: bool = False  # They belong to one `agent.stream`, and may allow more than an app's.
     parent: "Host | None" = None
     # draining: no new turn begins. leaving: running turns are handed over.
     phase: Literal["serving", "draining", "leaving"] = "serving"
@@ -87,6 +96,10 @@ class Host:
     def takes_turns(self) -> bool:
         """A sub-agent's turn is part of its parent's, which a drain lets finish."""
         return self.root.phase == "serving" or bool(self.parent and self.root.phase == "draining")
+
+    def for_others(self) -> "Host":
+        """Who runs a message that was not sent with this host's own deps."""
+        return replace(self, deps=None, own_deps=False) if self.own_deps else self
 
     def hooks(self, name: HookName) -> list[Hook]:
         """A sub-agent's usage and calls are its parent's too."""

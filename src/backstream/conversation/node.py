@@ -19,6 +19,7 @@ class Node:
 
     def __init__(self) -> None:
         self.conversations: dict[Key, Conversation] = {}
+        self.apps: dict[str, Host] = {}  # By agent: who serves clients here.
         self.closed = False
         self.tasks: set[asyncio.Task[Any]] = set()
 

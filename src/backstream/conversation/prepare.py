@@ -38,6 +38,8 @@ async def prepare(run: Run) -> None:
 async def join_steering(run: Run) -> None:
     """Let in the queued messages that asked to join this turn."""
     for message in [message for message in run.state.queue.values() if message.steer]:
+        if run.host.own_deps and not message.own_deps:  # It must not get to use them.
+            return
         if run.state.history.open_server_calls() or await _refusal(run, message):
             return  # It keeps its place in the queue.
         if message.id in run.state.queue:
@@ -77,7 +79,7 @@ async def _find_tools(run: Run) -> list[dict[str, Any]]:
                 log.warning(
                     "Two tools are named %r. The one from %r is left out.", tool.name, entry
                 )
-            elif await tool.is_enabled(run.ctx):
+            elif await tool.is_enabled(run.ctx, run.limits.hook_timeout_s):
                 run.tools[tool.name] = tool
                 definitions.append(tool.definition)
     return definitions

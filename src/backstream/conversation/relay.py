@@ -32,6 +32,7 @@ class _Forward(_Message):
     sender: str
     key: Key
     command: Command
+    own_deps: bool
 
 
 class _Reply(_Message):
@@ -61,7 +62,7 @@ _decode = msgspec.json.Decoder(_Forward | _Reply | _Watch | _Events | _Unwatch).
 class Holder(Protocol):
     """A conversation, as other nodes use it."""
 
-    async def obey(self, command: Command) -> bool: ...
+    async def obey(self, command: Command, own_deps: bool) -> bool: ...
 
     async def lend_viewer(self, after: str | None) -> Viewer | None: ...
 
@@ -95,10 +96,12 @@ class Relay:
         self._obeyed: dict[str, asyncio.Task[_Reply]] = {}
         self._streams: dict[str, asyncio.Task[None]] = {}
 
-    async def forward(self, holder: str, key: Key, command: Command, token: str) -> bool:
+    async def forward(
+        self, holder: str, key: Key, command: Command, own_deps: bool, token: str
+    ) -> bool:
         """Whether the holder obeyed. Use one token for all tries. Raises its `Refused`."""
         answer = self._awaited[token] = asyncio.get_running_loop().create_future()
-        self._tell(holder, _Forward(token, self._store.node, key, command))
+        self._tell(holder, _Forward(token, self._store.node, key, command, own_deps))
         try:
             await asyncio.wait([answer], timeout=_RESEND_S)
         finally:
@@ -169,7 +172,9 @@ class Relay:
     async def _obey(self, forward: _Forward) -> _Reply:
         conversation = self._find(forward.key)
         try:
-            handled = conversation is not None and await conversation.obey(forward.command)
+            handled = conversation is not None and await conversation.obey(
+                forward.command, forward.own_deps
+            )
         except Refused as refusal:
             return _Reply(forward.token, True, (refusal.code, refusal.message))
         return _Reply(forward.token, handled)

@@ -7,13 +7,15 @@ the loop cancels its last tasks.
 import asyncio
 import contextvars
 import importlib
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from backstream import threads
 from backstream.conversation.host import Setup
 from backstream.conversation.node import Node
 from backstream.errors import ConfigError
-from backstream.tools.tool import Toolset
+from backstream.tools.tool import Tool, Toolset
 
 if TYPE_CHECKING:
     from backstream.claude.client import Claude
@@ -35,8 +37,9 @@ class Resources:
         self.preparing_files = asyncio.Semaphore(2)  # A decoded photo takes hundreds of megabytes.
         self._nodes: dict[str, Node] = {}
         self._seats: dict[Seat, int] = {}
-        self._claudes: dict[Setup, Claude] = {}
-        self._setups: set[Setup] = set()
+        # Weak, for programs that make an agent for each request.
+        self._claudes: WeakKeyDictionary[Setup, Claude] = WeakKeyDictionary()
+        self._toolsets: dict[int, Toolset] = {}
         self._lock = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -61,16 +64,13 @@ class Resources:
             if seat.url not in self._nodes:
                 self._nodes[seat.url] = await Node.open(seat.url)
             self._seats[seat] = self._seats.get(seat, 0) + 1
-            self.adopt(seat.setup)
+            self._toolsets |= _toolsets(seat.setup.family())
             return self._nodes[seat.url]
 
     def leave(self, seat: Seat) -> None:
         """All stays open for the next user, until `close_unused` or the end of the loop."""
         if (count := self._seats.pop(seat, 0)) > 1:
             self._seats[seat] = count - 1
-
-    def adopt(self, setup: Setup) -> None:
-        self._setups.add(setup)
 
     async def claude(self, setup: Setup) -> "Claude":
         if setup not in self._claudes:
@@ -84,14 +84,13 @@ class Resources:
         async with self._lock:
             for url in self._nodes.keys() - {seat.url for seat in self._seats}:
                 await self._nodes.pop(url).close()
+            used = {setup for seat in self._seats for setup in seat.setup.family()}
+            for setup in set(self._claudes) - used:
+                await self._claudes.pop(setup).aclose()
+            for id in self._toolsets.keys() - _toolsets(used):
+                await self._toolsets.pop(id).aclose()
             if self._seats:
                 return
-            while self._claudes:
-                await self._claudes.popitem()[1].aclose()
-            while self._setups:
-                for entry in self._setups.pop().tools:
-                    if isinstance(entry, Toolset):
-                        await entry.aclose()
             _by_loop.pop(asyncio.get_running_loop(), None)
             keeper, self._keeper = self._keeper, None
             if keeper and keeper is not asyncio.current_task():
@@ -106,3 +105,8 @@ class Resources:
                 self._seats.clear()
                 await self.close_unused()
             raise
+
+
+def _toolsets(setups: Iterable[Setup]) -> dict[int, Toolset]:
+    entries = (entry for setup in setups for entry in setup.tools)
+    return {id(entry): entry for entry in entries if not isinstance(entry, Tool | dict)}

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _USER = re.compile(r"[^\0\ud800-\udfff]{1,512}")
 _EXPIRE_EVERY_S = 600
+_TOGETHER_S = 0.3
 
 
 def is_user(user: object) -> bool:
@@ -48,6 +49,7 @@ class Service(Host):
         deps: DepsFunction | None,
         *,
         one_user: bool,
+        own_deps: bool = False,
         name: str | None = None,
     ) -> "Service":
         """Raises `ConfigError` or `StoreError`."""
@@ -59,6 +61,7 @@ class Service(Host):
             claude=functools.partial(resources.claude, setup),
             spawn=node.spawn,
             one_user=one_user,
+            own_deps=own_deps,
             seat=seat,
             node=node,
             resources=resources,
@@ -70,9 +73,12 @@ class Service(Host):
         async def inherited(user: str, conversation: str) -> Any:
             return deps
 
-        self.resources.adopt(setup)
         claude = functools.partial(self.resources.claude, setup)
         return replace(self, setup=setup, deps=inherited, claude=claude, parent=self)
+
+    def for_others(self) -> Host:
+        app = None if self.parent else self.node.apps.get(self.seat.name)
+        return app if app and self.own_deps else super().for_others()
 
     def key(self, user: str, conversation: str) -> Key:
         """Raises `Refused` for an id that no conversation can have."""
@@ -106,6 +112,7 @@ class Service(Host):
 
     def start_sweeping(self, retention_s: float | None) -> None:
         """Pick up unfinished turns, now and from now on, with nobody connected."""
+        self.node.apps[self.seat.name] = self
         # Without the context variables of whoever happened to connect first.
         self.sweeper = contextvars.Context().run(self.spawn, self._sweep_forever(retention_s))
 
@@ -156,7 +163,7 @@ class Service(Host):
             self.sweeper.cancel()
             await asyncio.wait([self.sweeper])
         with contextlib.suppress(StoreError):
-            if not await self.node.store.has_successor(self.seat.name):
+            if not await self._has_successor():
                 await self._wait_for_turns(limits.drain_s)
         self.phase = "leaving"
         for conversation in self._mine():
@@ -168,10 +175,19 @@ class Service(Host):
                 for conversation in self._mine():
                     await conversation.hooks.settled()
 
+    async def _has_successor(self) -> bool:
+        """Asking also retires this node. It asks twice, since nodes are often stopped together."""
+        if not await self.node.store.has_successor(self.seat.name):
+            return False
+        await self._wait_for_turns(_TOGETHER_S)
+        return await self.node.store.has_successor(self.seat.name)
+
     async def _wait_for_turns(self, timeout_s: float | None) -> None:
         workers = [each.worker for each in self._mine() if each.worker and each.host.root is self]
         if workers:
             await asyncio.wait(workers, timeout=timeout_s)
 
     def leave(self) -> None:
+        if self.node.apps.get(self.seat.name) is self:
+            del self.node.apps[self.seat.name]
         self.resources.leave(self.seat)

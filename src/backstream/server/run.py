@@ -39,8 +39,15 @@ def backends_in(app: Any) -> Iterator[Backend]:
     """Of an app of ours, or of those mounted in another, which get no lifespan."""
     if isinstance(app, App):
         yield app.backend
-    for route in getattr(app, "routes", ()):
-        yield from backends_in(getattr(route, "app", None))
+    for inner in _inner(app):
+        yield from backends_in(inner)
+
+
+def _inner(app: Any) -> list[Any]:
+    """The apps that it mounts, or the one that it wraps as middleware."""
+    if hasattr(app, "routes"):
+        return [route.app for route in app.routes if isinstance(route, Mount | Host)]
+    return [app.app] if hasattr(app, "app") else []
 
 
 def _ignores_frames(app: Any) -> bool:
@@ -48,9 +55,8 @@ def _ignores_frames(app: Any) -> bool:
     if isinstance(app, App):
         return True
     own = [type(app)] if not isinstance(app, Starlette) else [it.cls for it in app.user_middleware]
-    mounts = [route.app for route in getattr(app, "routes", ()) if isinstance(route, Mount | Host)]
     stock = all(layer.__module__.startswith("starlette.") for layer in own)
-    return stock and all(map(_ignores_frames, mounts))
+    return stock and all(map(_ignores_frames, _inner(app)))
 
 
 class _Server(uvicorn.Server):

@@ -9,7 +9,8 @@ from backstream.store.base import Listener, Store
 
 _SQLITE = "sqlite:///"
 DEFAULT_URL = "sqlite:///backstream.db"
-MEMORY_URL = "sqlite:///:memory:"
+MEMORY_URL = "sqlite:///:memory:"  # It lasts as long as the process.
+SCRATCH_URL = "sqlite:///:scratch:"  # In memory too, but gone when its last node closes.
 
 
 def is_postgres(url: str) -> bool:
@@ -24,7 +25,7 @@ def is_postgres(url: str) -> bool:
 
 def canonical(url: str) -> str:
     """One spelling for each store, whatever the current directory is later."""
-    if is_postgres(url) or url == MEMORY_URL:
+    if is_postgres(url) or url in (MEMORY_URL, SCRATCH_URL):
         return url
     return _SQLITE + os.path.realpath(os.path.expanduser(url.removeprefix(_SQLITE)))
 

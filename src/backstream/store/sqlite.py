@@ -47,6 +47,7 @@ class _Shared:
         self.file = SQLiteFile(path)
         self.nodes: dict[str, SQLiteStore] = {}
         self.failing = False
+        self.unscrubbed = False
 
     def heads(self, db: sqlite3.Connection, keys: list[Key]) -> list[Head | None]:
         rows = _rows(db, keys)
@@ -110,6 +111,15 @@ class _Shared:
             self.failing = True
             raise
 
+    def scrub(self, db: sqlite3.Connection) -> None:
+        """Empty the log, which still holds deleted data, unless a reader such as a backup has it."""
+        [(timeout_ms,)] = db.execute("PRAGMA busy_timeout")
+        db.execute("PRAGMA busy_timeout = 0")
+        try:
+            [(self.unscrubbed, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        finally:
+            db.execute(f"PRAGMA busy_timeout = {timeout_ms}")
+
     def _holder(self, row: _Row) -> str | None:
         return row.writer if row.held and row.writer in self.nodes else None
 
@@ -167,6 +177,8 @@ class SQLiteStore:
         return sorted((int(number), data) for number, _, data in lines)
 
     async def due(self, agent: str, now: float) -> list[Key]:
+        if self._shared.unscrubbed:
+            await self._run(self._shared.scrub)
         [(rows,)] = await self._select(
             "SELECT json_group_array(json_array(user, id, iif(held, writer, NULL)))"
             " FROM conversations INDEXED BY conversations_due WHERE agent = ? AND due <= ?",
@@ -234,8 +246,8 @@ class SQLiteStore:
                 ).fetchall():
                     db.execute("DELETE FROM records WHERE incarnation = ?", (incarnation,))
                     keys.append(Key(agent, user, found))
-        if keys:  # The log still holds the pages that were just overwritten.
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        if keys:
+            self._shared.scrub(db)
         return keys
 
     async def put_file(self, key: Key, file: Attachment, data: bytes) -> None:

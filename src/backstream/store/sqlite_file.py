@@ -16,6 +16,7 @@ from backstream.errors import ConfigError, StoreError
 from backstream.store.base import FORMAT_VERSION, check_version
 
 MEMORY = ":memory:"
+_SCRATCH = ":scratch:"
 _APPLICATION_ID = 0x426B5374
 _USE_POSTGRES = (
     "Stop it, or use a PostgreSQL store (store='postgresql://...') to run several processes."
@@ -81,6 +82,7 @@ class SQLiteFile:
     def __init__(self, path: str) -> None:
         """Blocks. Raises `ConfigError` if another process writes to the file."""
         self.path = path
+        path = MEMORY if path == _SCRATCH else path
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         try:
             with contextlib.ExitStack() as resources:

@@ -18,8 +18,6 @@ from backstream.tools.context import Context
 from backstream.tools.shape import Shape, portable
 from backstream.tools.tool import Tool, ToolOptions, check_options
 
-__all__ = ["Shape", "from_function"]
-
 
 def from_function(
     function: Callable[..., Any],

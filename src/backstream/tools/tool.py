@@ -1,5 +1,6 @@
 """A tool: what Claude is told of it, what the person is told of a call, and how it runs."""
 
+import asyncio
 import copy
 import inspect
 import logging
@@ -94,7 +95,6 @@ class Tool:
         if description and description.strip():
             self.definition["description"] = plain.clean(description)
         self.run = run
-        self.status = status
         self.hidden = status is False
         self.enabled = enabled
         self.read_only = read_only
@@ -114,13 +114,13 @@ class Tool:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    async def is_enabled(self, ctx: Context[Any]) -> bool:
-        """Whether this turn gets the tool. If `enabled` raises, it does not."""
+    async def is_enabled(self, ctx: Context[Any], timeout_s: float | None = None) -> bool:
+        """Whether this turn gets the tool. If `enabled` raises or takes too long, it does not."""
         if self.enabled is None:
             return True
         try:
-            answer = self.enabled(ctx)
-            return bool(await answer if inspect.isawaitable(answer) else answer)
+            async with asyncio.timeout(timeout_s):
+                return bool(await threads.call(self.enabled, ctx))
         except Exception:
             log.exception("enabled= of tool %s failed, so the tool is left out", self.name)
             return False
