@@ -62,6 +62,7 @@ async def test_a_changed_prompt_and_tool_list_apply_from_the_next_turn(make_agen
     claude.script(Reply(Thinking("C"), "Yes."), "Still.")
     for agent in (old, new, new):
         await turn(agent, conversation="c", store=store)
+        await agent.aclose()
     last = claude.requests[-1]
     assert (last.system, last.tool_names) == ("New", [])
     assert [block["thinking"] for block in last.blocks("thinking")] == ["C"]

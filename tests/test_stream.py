@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import PATIENCE_S, by_header, outline, serving, turn
+from support import MODEL, PATIENCE_S, by_header, outline, serving, turn
 
-from backstream import Context
+from backstream import Agent, ConfigError, Context, ToolError
 from backstream.conversation.resources import Resources
 from backstream.testing import Gate, Reply, ToolUse
 
@@ -48,8 +49,7 @@ async def test_a_stream_with_no_conversation_keeps_nothing(agent, claude):
     claude.script("Hello.")
     await turn(agent, user="ada")
     [node] = Resources.here()._nodes.values()
-    await asyncio.gather(*node.tasks)
-    assert await node.store.summaries(agent._setup.unique_name, "ada", None, 10) == []
+    assert await node.store.summaries(f"default-{agent._setup.token}", "ada", None, 10) == []
 
 
 @pytest.mark.parametrize("steer", [False, True])
@@ -109,6 +109,11 @@ async def test_a_slow_enabled_function_leaves_its_tool_out(make_agent, claude):
     assert claude.requests[0].tool_names == []
 
 
+def script(claude, code, *arguments):
+    command, env = [sys.executable, "-W", "error", "-c", code, *arguments], os.environ | claude.env
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S)
+
+
 SCRIPT = """
 import asyncio, time, backstream
 
@@ -121,8 +126,98 @@ for _ in range(2):
 
 def test_a_script_runs_loop_after_loop_and_exits_past_a_hung_tool(claude):
     claude.script("One.", ToolUse("hang", {}), "Two.")
-    command, env = [sys.executable, "-W", "error", "-c", SCRIPT], os.environ | claude.env
-    ran = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S)
+    ran = script(claude, SCRIPT)
     assert (ran.returncode, ran.stdout) == (0, "One.\nTwo.\n")
     assert len(ran.stderr.splitlines()) == 1
     assert b"One." in claude.requests[-1].raw
+
+
+LEAVING = """
+import asyncio, contextlib, sys, backstream
+
+agent = backstream.Agent("claude-sonnet-5-6")
+where = {"conversation": "c", "store": sys.argv[1]}
+
+@agent.tool
+async def charge(ctx) -> str:
+    ctx.progress("Charging")
+    await asyncio.sleep(0.2)
+    return "Charged."
+
+async def bare():
+    async for event in agent.stream("First", **where):
+        if event.type == "text":
+            break
+
+async def closing():
+    async with contextlib.aclosing(agent.stream("Second", **where)) as events:
+        async for event in events:
+            if getattr(event, "progress", None):
+                break
+
+asyncio.run(bare())
+asyncio.run(closing())
+print(asyncio.run(agent.run("Third", **where)))
+"""
+
+
+def test_a_script_that_leaves_early_stops_its_turn_and_keeps_its_effect(claude, store):
+    claude.script(Reply("So far", Gate()), ToolUse("charge", {}), "OK")
+    ran = script(claude, LEAVING, store)
+    assert (ran.stdout, ran.stderr) == ("OK\n", "")
+    assert [request.last_user_text[-5:] for request in claude.requests] == [
+        "First",
+        "econd",
+        "Third",
+    ]
+    assert claude.requests[-1].tool_results[0].text == "Charged."
+
+
+async def test_a_name_is_taken_while_its_agent_exists(agent, claude, store):
+    claude.respond = lambda request: "OK"
+    first = Agent(MODEL, system="HR")
+    await first.run("My salary", conversation="c", store=store)
+    with pytest.raises(ConfigError, match="Two agents"):
+        await agent.run("Hi", conversation="c", store=store)
+    del first
+    for _ in range(3):
+        await Agent(MODEL).run("Hi", store=store)
+    assert len(Resources.here()._claudes) == 1
+
+
+async def test_a_forced_tool_choice_still_lets_claude_answer(make_agent, claude):
+    agent = make_agent(tool_choice={"type": "any"}, deps=lambda user, conversation: "shared")
+    agent.tool(lambda ctx: ctx.deps, name="look")
+    claude.script(ToolUse("look", {}), "OK")
+    await turn(agent)
+    assert [request.body["tool_choice"]["type"] for request in claude.requests] == ["any", "auto"]
+    assert claude.requests[1].tool_results[0].text == "shared"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"text": None},
+        {"files": ["a.txt"]},
+        {"files": {"a.txt": "text"}},
+        {"approve": True},
+        {"deps": lambda user: None},
+        {"store": Path("chat.db")},
+        {"store": "sqlite:///chat.db?timeout=5"},
+    ],
+)
+async def test_a_mistaken_option_gets_one_line(agent, options):
+    with pytest.raises(ConfigError):
+        await agent.run(**{"text": "Hi"} | options)
+
+
+async def test_a_forgotten_await_or_raise_does_what_was_meant(agent, claude):
+    @agent.tool
+    async def pay():
+        return asyncio.sleep(0, "Paid.")
+
+    agent.tool(lambda: ToolError("No funds."), name="refund")
+    claude.script(Reply(ToolUse("pay", {}), ToolUse("refund", {})), "OK")
+    await turn(agent)
+    results = [(it.text, it.is_error) for it in claude.requests[1].tool_results]
+    assert results == [("Paid.", False), ("No funds.", True)]

@@ -234,7 +234,9 @@ async def test_other_settings_pass_through(make_agent, claude):
     "settings",
     [
         {"model": ""},
-        {"messages": []},
+        {"extra_body": {"messages": []}},
+        {"system_prompt": "Be brief."},
+        {"system": lambda: "Be brief."},
         {"temperature": object()},
         {"show_thinking": "all"},
         {"tools": [{"name": "x", "input_schema": {}}]},

@@ -1,5 +1,6 @@
 """What users configure: an agent, its tools and hooks, and the ways to run it."""
 
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, cast, overload
@@ -8,7 +9,7 @@ import msgspec
 from typing_extensions import TypeVar
 
 from backstream import events as e
-from backstream.conversation.hooks import HookName, check_hook
+from backstream.conversation.hooks import HookName
 from backstream.conversation.host import DepsFunction, Setup
 from backstream.conversation.output import OutputTool
 from backstream.conversation.resources import Resources
@@ -17,6 +18,7 @@ from backstream.errors import ConfigError
 from backstream.in_process import Exchange, TurnOptions
 from backstream.limits import Limits
 from backstream.store import DEFAULT_URL
+from backstream.threads import check_arguments
 from backstream.tools.context import Context
 from backstream.tools.signature import from_function
 from backstream.tools.tool import Tool, ToolOptions, Toolset
@@ -31,6 +33,12 @@ Output = TypeVar("Output", default=str)
 F = TypeVar("F", bound=Callable[..., Any])
 System = str | list[dict[str, Any]] | Callable[[Context[Any]], Any] | None
 
+# Any other keyword is a mistake, and might hold a secret that must not go to the API.
+_API_FIELDS = {
+    *("cache_control", "compaction", "container", "context_management", "diagnostics", "fallbacks"),
+    *("inference_geo", "mcp_servers", "metadata", "output_config", "service_tier", "speed"),
+    *("stop_sequences", "temperature", "thinking", "tool_choice", "top_k", "top_p"),
+}
 _DISPLAYS = {"summaries": "summarized", "updates": "updates"}
 _UPDATES_BETA = "thinking-display-updates-2026-08-18"
 
@@ -47,7 +55,9 @@ class Agent(Generic[Output]):
         *,
         name: str = "default",
         system: System = None,
-        tools: Iterable["Tool | Toolset | Agent[Any] | Callable[..., Any] | dict[str, Any]"] = (),
+        tools: Iterable["Tool | Toolset | Agent[Any] | Callable[..., Any] | dict[str, Any]"]
+        | None = None,
+        deps: DepsFunction | None = None,
         client: Any = None,
         api_key: str | None = None,
         base_url: str | None = None,
@@ -65,6 +75,15 @@ class Agent(Generic[Output]):
         for label, value in (("model", model), ("name", name)):
             if not isinstance(value, str) or not value.strip() or not value.isprintable():
                 raise ConfigError(f"An agent's {label} must be a line of text, not {value!r}.")
+        if unknown := params.keys() - _API_FIELDS:
+            raise ConfigError(
+                f"Agent has no setting {min(unknown)}=. The prompt is system=, bounds go in"
+                " limits=, store= is for agent.app, and other request fields go in extra_body=."
+            )
+        if callable(system):
+            check_arguments("system=", system, "ctx")
+        elif not isinstance(system, str | list | None):
+            raise ConfigError("system= must be text, a list of blocks, or a function of (ctx).")
         params = {"model": model, "max_tokens": max_tokens, **params, **(extra_body or {})}
         betas = [betas] if isinstance(betas, str) else list(betas)
         if show_thinking:
@@ -87,7 +106,9 @@ class Agent(Generic[Output]):
         result = OutputTool(output, show_output) if output is not None else None
         self.name = name
         self.limits = limits or Limits()
+        self._deps = _checked(deps)
         self._setup = Setup(
+            owner=weakref.ref(self),
             name=name,
             params=params,
             fallback_model=fallback_model,
@@ -97,7 +118,7 @@ class Agent(Generic[Output]):
             output=result.result if result else None,
             make_claude=make_claude,
         )
-        for entry in [*tools, *([result] if result else [])]:
+        for entry in [*(tools or ()), *([result] if result else [])]:
             self._add(entry.as_tool() if isinstance(entry, Agent) else entry)
 
     def __repr__(self) -> str:
@@ -175,7 +196,8 @@ class Agent(Generic[Output]):
         return self._hook("on_turn_end", hook)
 
     def _hook(self, name: HookName, hook: F) -> F:
-        check_hook(name, hook)
+        news = [] if name == "before_turn" else [name.rpartition("_")[2]]
+        check_arguments(f"A {name} hook", hook, "ctx", *news)
         self._setup.hooks[name].append(hook)
         return hook
 
@@ -186,7 +208,7 @@ class Agent(Generic[Output]):
         *,
         auth: "Auth",
         store: str = DEFAULT_URL,
-        origins: Iterable[str] = (),
+        origins: Iterable[str] | None = None,
         deps: DepsFunction | None = None,
         page: "Page | None" = None,
         retention: timedelta | None = None,
@@ -197,7 +219,10 @@ class Agent(Generic[Output]):
         from backstream.server.app import App
         from backstream.server.backend import Backend
 
-        backend = Backend(self._setup, Gate(auth, origins, self.limits), store, deps, retention)
+        deps = self._deps if deps is None else _checked(deps)
+        backend = Backend(
+            self._setup, Gate(auth, origins or (), self.limits), store, deps, retention
+        )
         return App(backend, page, ai_sdk_version)
 
     def stream(self, text: str, **options: Unpack[TurnOptions]) -> AsyncGenerator[e.Event, None]:
@@ -205,14 +230,18 @@ class Agent(Generic[Output]):
 
         Raises `Refused`, `ConfigError` or `StoreError`.
         """
-        return Exchange(self._setup, **options).events(text)
+        return self._exchange(options).events(text)
 
     async def run(self, text: str, **options: Unpack[TurnOptions]) -> Output:
         """Like `stream`, but gives only the result: the `output`, or else the final text.
 
         Also raises `TurnFailed`.
         """
-        return cast(Output, await Exchange(self._setup, **options).result(text))
+        return cast(Output, await self._exchange(options).result(text))
+
+    def _exchange(self, options: TurnOptions) -> Exchange:
+        options["deps"] = self._deps if options.get("deps") is None else _checked(options["deps"])
+        return Exchange(self._setup, **options)
 
     async def aclose(self) -> None:
         """Release the stores, connections and MCP servers that nothing on this loop is using.
@@ -220,6 +249,12 @@ class Agent(Generic[Output]):
         The end of `asyncio.run` does the same.
         """
         await Resources.here().close_unused()
+
+
+def _checked(deps: DepsFunction | None) -> DepsFunction | None:
+    if callable(deps):
+        check_arguments("deps=", deps, "user", "conversation")
+    return deps
 
 
 def _name(entry: Tool | Toolset | dict[str, Any]) -> str | None:

@@ -15,7 +15,7 @@ from backstream import plain, threads
 from backstream.conversation.conversation import NOW, Conversation
 from backstream.conversation.host import DepsFunction, Setup
 from backstream.conversation.service import Service
-from backstream.errors import BackstreamError, StoreError, TurnFailed
+from backstream.errors import BackstreamError, ConfigError, StoreError, TurnFailed
 from backstream.store import MEMORY_URL, SCRATCH_URL
 from backstream.tools.results import to_json
 from backstream.transcript import Transcript
@@ -54,6 +54,14 @@ class Exchange:
     replaces: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("approve", "answer"):
+            if function := getattr(self, name):
+                threads.check_arguments(f"{name}=", function, "question")
+        files = self.files or {}
+        if not isinstance(files, Mapping) or not all(
+            isinstance(it, bytes) for it in files.values()
+        ):
+            raise ConfigError("files= must be a dict of names and bytes.")
         self._id = secrets.token_hex(8)
         self._turn: str | None = None  # The turn that our message began or joined.
         self._ended = False
@@ -73,7 +81,9 @@ class Exchange:
         raise TurnFailed(f"The turn gave no result. It ended in {event!r}.")
 
     async def events(self, text: str) -> AsyncGenerator[e.Event, None]:
-        name = self.setup.name if self.store else self.setup.unique_name
+        if not isinstance(text, str):
+            raise ConfigError("The message must be text. For a history, pass conversation=.")
+        name = self.setup.name if self.store else f"{self.setup.name}-{self.setup.token}"
         url = self.store or (SCRATCH_URL if self.conversation is None else MEMORY_URL)
         service = await Service.open(
             self.setup, url, self.deps, one_user=True, own_deps=self.deps is not None, name=name
@@ -84,7 +94,7 @@ class Exchange:
             id = self._id if self.conversation is None else self.conversation
             conversation = stack.enter_context(service.conversation(service.key(self.user, id)))
             if url == SCRATCH_URL:
-                stack.callback(self._forget, service, conversation)
+                stack.push_async_callback(self._forget, service)
             else:
                 stack.callback(conversation.linger)
             message = await self._message(plain.clean(text), conversation, service)
@@ -140,7 +150,20 @@ class Exchange:
         return event if self._turn else None
 
     async def _stop(self, conversation: Conversation, service: Service) -> None:
-        for command in () if self._ended else (c.Withdraw(self._id), c.Stop(self._id)):
+        """Returns once tools with effects have finished, unless it is cancelled again."""
+        if self._ended:
+            return
+        with service.resources.kept_open():
+            try:
+                await self._take_back(conversation, service)
+            except asyncio.CancelledError:
+                # The loop is ending. With no Stop stored, the next run would resume this turn.
+                await self._take_back(conversation, service)
+                raise
+            await conversation.settled(self._id)
+
+    async def _take_back(self, conversation: Conversation, service: Service) -> None:
+        for command in (c.Withdraw(self._id), c.Stop(self._id)):
             with contextlib.suppress(BackstreamError):
                 await conversation.submit(command, service)
 
@@ -162,16 +185,10 @@ class Exchange:
             command = c.Answer(id, to_json(await threads.call(self.answer, row)))
         await conversation.submit(command, service)
 
-    def _forget(self, service: Service, conversation: Conversation) -> None:
-        """Nobody can name this conversation again. A stopped turn's tools finish first."""
-
-        async def forget() -> None:
-            await conversation.settled(self._id)
-            with contextlib.suppress(StoreError):
-                await service.delete(self.user, self._id)
-
-        if not service.node.closed:
-            service.spawn(forget())
+    async def _forget(self, service: Service) -> None:
+        """Nobody can name this conversation again."""
+        with contextlib.suppress(StoreError):
+            await service.delete(self.user, self._id)
 
 
 async def _keep_going(conversation: Conversation, service: Service) -> None:

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from backstream.errors import ConfigError
+
 _IDLE_S = 60
 
 
@@ -51,6 +53,16 @@ def _settle(future: Future[Any], job: Callable[[], Any]) -> None:
 
 
 _POOL = _Pool()
+
+
+def check_arguments(what: str, function: Any, *names: str) -> None:
+    """Raise `ConfigError` now for a function that could never be called, not later in a turn."""
+    try:
+        inspect.signature(function).bind(*names)
+    except TypeError:
+        raise ConfigError(f"{what} must be a function of ({', '.join(names)}).") from None
+    except ValueError:  # A built-in, with no signature to check.
+        pass
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

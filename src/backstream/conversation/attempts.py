@@ -6,7 +6,7 @@ import random
 import re
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -53,7 +53,8 @@ class Attempts:
             except Failure as failure:
                 run.feed.rewind()
                 if not await self._recover(failure):
-                    log.error("Gave up on a request for %r: %r", run.key, str(failure))
+                    hint = " Check the API key." if failure.type == "authentication_error" else ""
+                    log.error("Gave up on a request for %r: %r.%s", run.key, str(failure), hint)
                     return run.fail(_MESSAGES.get(failure.kind, FAILED))
 
     async def _attempt(self) -> None:
@@ -87,7 +88,9 @@ class Attempts:
         size, limit = history.size(), run.limits.max_request_bytes
         if size > limit:
             raise Failure("too_long", "request_too_large", f"{size} bytes > {limit} maximum")
-        params = run.setup.params | {"model": run.model}
+        params: dict[str, Any] = run.setup.params | {"model": run.model}
+        if run.turn.steps and params.get("tool_choice", {}).get("type") in ("any", "tool"):
+            del params["tool_choice"]  # Forced at every step, Claude could never answer.
         if run.turn.container and not self._repair:
             params["container"] = run.turn.container
         built = request.build(

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import dataclasses
+import inspect
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -101,6 +102,9 @@ class Execution:
             value = await tool.invoke(
                 self.arguments, dataclasses.replace(self._ctx, channel=channel)
             )
+            value = await value if inspect.isawaitable(value) else value  # A forgotten `await`.
+            if isinstance(value, Exception):  # A forgotten `raise`.
+                return value
             return await results.to_content(value, self._run.limits.max_result_chars)
         except (asyncio.CancelledError, KeyboardInterrupt):
             raise

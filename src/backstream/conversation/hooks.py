@@ -1,14 +1,12 @@
 """What the application's hooks are told, and the queue that tells them."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from backstream import threads
-from backstream.errors import ConfigError
 from backstream.events import Reason, State
 from backstream.tools.context import Context
 
@@ -57,17 +55,6 @@ class TurnEnd:
     reason: Reason
     message: str | None
     output: Any = None  # The validated result, if the agent has `output=`.
-
-
-def check_hook(name: HookName, hook: Hook) -> None:
-    """A hook's failure breaks no turn, so one that could never be called is refused here."""
-    arguments = ["ctx"] if name == "before_turn" else ["ctx", name.rpartition("_")[2]]
-    try:
-        inspect.signature(hook).bind(*arguments)
-    except TypeError:
-        raise ConfigError(
-            f"A {name} hook must be a function of ({', '.join(arguments)})."
-        ) from None
 
 
 async def within(seconds: float, function: Hook, *args: Any) -> Any:

@@ -50,6 +50,7 @@ class Slots:
 class Setup:
     """An agent's settings, without its interfaces."""
 
+    owner: Callable[[], object]  # A weak reference to the agent.
     name: str
     params: dict[str, Any]
     fallback_model: str | None
@@ -60,9 +61,7 @@ class Setup:
     make_claude: Callable[[], "Claude"]
     tools: list[Tool | Toolset | dict[str, Any]] = field(default_factory=list)
     hooks: dict[HookName, list[Hook]] = field(default_factory=lambda: defaultdict(list))
-    unique_name: str = field(
-        default_factory=lambda: secrets.token_hex(8)
-    )  # For the shared memory store.
+    token: str = field(default_factory=lambda: secrets.token_hex(4))  # No other agent has it.
     slots: Slots = field(default_factory=Slots)
 
     def family(self) -> list["Setup"]:

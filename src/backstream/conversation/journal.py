@@ -88,6 +88,13 @@ class Journal:
     def commit_soon(self) -> None:
         if self._entries and not self._writer and not self.error:
             self._writer = self._spawn(self._write_all())
+            self._writer.add_done_callback(self._check_writer)
+
+    def _check_writer(self, writer: asyncio.Task[None]) -> None:
+        if writer is self._writer:  # It was cancelled before it began, so it ran no clean-up.
+            self._writer = None
+            self.abandon(StoreError("The write was cancelled."))
+            self._on_settled()
 
     async def commit(self) -> None:
         """Wait until all that was added is durable and published.

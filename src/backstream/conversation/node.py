@@ -20,7 +20,6 @@ class Node:
     def __init__(self) -> None:
         self.conversations: dict[Key, Conversation] = {}
         self.apps: dict[str, Host] = {}  # By agent: who serves clients here.
-        self.closed = False
         self.tasks: set[asyncio.Task[Any]] = set()
 
     @classmethod
@@ -48,7 +47,6 @@ class Node:
 
     async def close(self) -> None:
         """End all work here, as a crash would."""
-        self.closed = True
         for _ in range(3):  # Cancelling one task can start another, and a thread's ignores one.
             if self.tasks:
                 for task in self.tasks:

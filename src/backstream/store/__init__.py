@@ -15,9 +15,12 @@ SCRATCH_URL = "sqlite:///:scratch:"  # In memory too, but gone when its last nod
 
 def is_postgres(url: str) -> bool:
     """Tell the two kinds of store URL apart. Raises `ConfigError` for any other."""
-    if url.startswith(("postgresql://", "postgres://")):
+    text = url if isinstance(url, str) else ""
+    if text.startswith(("postgresql://", "postgres://")):
         return True
-    if url.startswith(_SQLITE) and url != _SQLITE:
+    if text.startswith(_SQLITE) and "?" in text:
+        raise ConfigError("A SQLite URL takes no options. Leave out the ? and what follows it.")
+    if text.startswith(_SQLITE) and text != _SQLITE:
         return False
     # The URL is not quoted: it may hold a password.
     raise ConfigError("store must be a URL such as sqlite:///chat.db or postgresql://host/db.")

@@ -112,7 +112,7 @@ class _Shared:
             raise
 
     def scrub(self, db: sqlite3.Connection) -> None:
-        """Empty the log, which still holds deleted data, unless a reader such as a backup has it."""
+        """Empty the log, which still holds deleted data, unless a backup is reading it."""
         [(timeout_ms,)] = db.execute("PRAGMA busy_timeout")
         db.execute("PRAGMA busy_timeout = 0")
         try:

@@ -76,8 +76,8 @@ class Tool:
             raise self._mistake("give it a name= of 1 to 64 of a-z, A-Z, 0-9, _ and -")
         if not callable(run):
             raise self._mistake("run= must be a function of the arguments and the context")
-        if enabled is not None and not callable(enabled):
-            raise self._mistake("enabled= must be a function of the context")
+        if enabled is not None:
+            threads.check_arguments(f"Tool {name!r}: enabled=", enabled, "ctx")
         if timeout is not None and not (
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
