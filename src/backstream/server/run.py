@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import logging
+import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -79,7 +81,12 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Before uvicorn closes the sockets, so that people see their answers finish.
-        await asyncio.gather(*(backend.drain() for backend in self._backends))
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Quitting is as safe as a crash.
+        draining = asyncio.gather(*(backend.drain() for backend in self._backends))
+        await asyncio.wait([draining], timeout=1)
+        if not draining.done():
+            print("Finishing the answers under way. Ctrl+C quits now.", file=sys.stderr)
+        await draining
         await super().shutdown(sockets)
         for backend in self._backends:
             await backend.close()
