@@ -125,7 +125,7 @@ def check_command(frame):
     try:
         command = commands.parse(frame, 10_000)
     except Refused as refusal:
-        assert len(msgspec.json.encode([refusal.message, refusal.id])) < 3000
+        assert len(msgspec.json.encode([refusal.message, commands.id_of(frame)])) < 3000
     else:
         assert commands.parse(msgspec.json.encode(command), 10**6) == command
 

@@ -256,3 +256,10 @@ async def test_the_default_limits_sit_above_real_use(serve, claude):
     tab = await server.tab()
     for text in [*["Next"] * 100, "é" * 200_000]:
         assert (await tab.ask(text)).reason == "complete"
+
+
+@pytest.mark.parametrize(("site", "status"), [("same-origin", 200), ("same-site", 403)])
+async def test_a_page_cannot_name_itself_as_the_proxys_host(serve, site, status):
+    headers = {"x-user": "ada", "origin": SHOP, "x-forwarded-host": "shop.example"}
+    headers["sec-fetch-site"] = site
+    assert (await (await serve()).http("GET", "/conversations", headers=headers)).status == status

@@ -92,3 +92,20 @@ async def test_bad_requests_are_refused_with_the_cause(agent, front):
     ]:
         response = await run(server, message, **fields)
         assert (response.status, cause in response.data["message"]) == (status, True), cause
+
+
+async def test_a_steered_message_never_replaces_the_one_that_began_its_turn(agent, claude, front):
+    agent.tool(lambda: "ok", name="look", description="Look.")
+    claude.script(Reply("So", gate := Gate(), ToolUse("look", {})), "By train, then.")
+    server = await front(agent)
+    tab = await server.tab()
+    await tab.send("Plan my trip")
+    await tab.until("text")
+    await tab.send("by train", id="m2", steer=True)
+    await tab.until("queued")
+    gate.open()
+    await tab.done()
+    for text in ("by train", "by bus"):
+        response = await run(server, user(text, "m2"), forwardedProps={"regenerate": True})
+        assert response.status == 409
+    assert (await server.tab()).outline == tab.outline

@@ -205,7 +205,7 @@ async def test_one_socket_carries_many_requests(claude, server):
             raise AssertionError("The socket closed.")
 
         await ask("r", "resume", "no-active", id="c")
-        assert "`messages`" in (await ask("r", "send", "error", id="c"))["errorText"]
+        assert "`$.messages`" in (await ask("r", "send", "error", id="c"))["errorText"]
         await ask("first", "send", "start", **body(user("A")))
         await gate.reached()
         await ask("second", "send", "start", **body(user("B", "m2")))

@@ -313,3 +313,24 @@ async def test_a_conversation_moves_between_protocols(agent, claude, front, refu
     await client.do("load")
     assert client.outline[-4:] == ["> Order update", "Shipped.", "> Thanks", "Bye."]
     assert "secret" not in client.wire
+
+
+@only("ai7", "socket", "ag-ui")
+async def test_a_new_message_replays_nothing_unless_text_is_retracted(
+    agent, claude, front, monkeypatch
+):
+    claude.script("A1", "B1", Reply("Wrong", gate := Gate(), StreamError()), "C1")
+    server = await front(agent)
+    await server.tab()  # It keeps even a short conversation loaded.
+    client = await server.client()
+    await client.do("send", "A")
+    store, reads = (await server.app.backend.service()).node.store, []
+    shown = store.shown
+    monkeypatch.setattr(store, "shown", lambda *page: reads.append(page) or shown(*page))
+    await client.do("send", "B")
+    client.begin("send", "C")
+    await client.shows("Wrong")
+    assert reads == []
+    gate.open()
+    await client.ends_with("C1")
+    assert client.outline == ["> A", "A1", "> B", "B1", "> C", "C1"]

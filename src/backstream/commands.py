@@ -72,15 +72,10 @@ Command = ClientCommand | Prompt
 
 
 def parse(frame: bytes, max_bytes: int) -> ClientCommand:
-    """Read one frame from a client. Raises `Refused`, with the command's id if it has one."""
+    """Read one frame from a client. Raises `Refused`."""
     if len(frame) > max_bytes:
-        message = f"The message is too long: the limit is {max_bytes:,} bytes."
-        raise Refused("too_large", message, _id_of(frame))
-    try:
-        command: ClientCommand = msgspec.convert(plain.loads(frame), ClientCommand)
-    except (ValueError, msgspec.ValidationError) as error:
-        message = f"The command was not understood: {str(error)[:200]}"
-        raise Refused("bad_request", message, _id_of(frame)) from None
+        raise Refused("too_large", f"The message is too long: the limit is {max_bytes:,} bytes.")
+    command: ClientCommand = plain.parse(frame, ClientCommand)
     return command
 
 
@@ -88,9 +83,9 @@ class _Identified(msgspec.Struct):
     id: Id
 
 
-def _id_of(frame: bytes) -> str | None:
+def id_of(frame: bytes) -> str | None:
     """A client resends a message until it hears that id again, so a refusal must carry it."""
     try:
-        return msgspec.json.decode(frame, type=_Identified).id
-    except (ValueError, msgspec.DecodeError, RecursionError):
+        return str(plain.loads(frame, _Identified, bounded=False).id)
+    except ValueError:
         return None

@@ -38,7 +38,7 @@ class Limits:
     max_commands_per_minute: int = 3000
     max_connects_per_minute: int = 3000
     max_connections: int = 20_000
-    max_connections_per_user: int = 1000
+    max_connections_per_user: int = 2000
     max_running_turns: int = 5000
     max_running_turns_per_user: int = 250
     max_viewer_backlog: int = 2000

@@ -14,16 +14,17 @@ class Transcript:
     def __init__(self) -> None:
         self.cursor: str | None = None
         self.queue: dict[str, e.Queued] = {}
-        self._saved: list[e.Event] = []
         self._items: list[e.Event] = []
         self._unfolded: list[e.Event] = []  # Folded when read, so that a delta costs one append.
+        self._places: dict[tuple[str, str], int] = {}
+        # The last checkpoint's list is the first `_kept` items, and then `_changed`.
+        self._kept = 0
+        self._changed: list[e.Event] = []
 
     @property
     def items(self) -> list[e.Event]:
-        if self._unfolded:
-            self._items = compact([*self._items, *self._unfolded])
-            self._unfolded = []
-        return self._items
+        """A copy, which later events leave as it is."""
+        return self._folded().copy()
 
     @property
     def text(self) -> str:
@@ -40,9 +41,9 @@ class Transcript:
     def apply(self, event: e.Event) -> None:
         match event:
             case e.Checkpoint():
-                self.cursor, self._saved = event.cursor, self.items
+                self.cursor, self._kept, self._changed = event.cursor, len(self._folded()), []
             case e.Hello(resumed=False):
-                self.cursor, self._saved = None, []
+                self.cursor, self._kept, self._changed = None, 0, []
                 self._rewind()
             case e.Hello() | e.Rewind():
                 self._rewind()
@@ -51,13 +52,13 @@ class Transcript:
             case e.Withdrawn():
                 self.queue.pop(event.id, None)
             case e.Truncate():
-                items = self.items
-                for index, item in enumerate(items):
-                    if isinstance(item, e.User) and item.id == event.turn:
-                        self._items = items[:index]
+                for index in reversed(range(len(items := self._folded()))):
+                    if isinstance(item := items[index], e.User) and item.id == event.turn:
+                        self._splice(index, len(items))
+                        break
             case e.Retrying():
-                if self.items and isinstance(self._items[-1], e.Done):
-                    self._items = self._items[:-1]
+                if (items := self._folded()) and isinstance(items[-1], e.Done):
+                    self._splice(len(items) - 1, len(items))
             case e.Synced() | e.Error() | e.Ping():
                 pass
             case _:
@@ -65,13 +66,34 @@ class Transcript:
                     self.queue.pop(event.id, None)
                 self._unfolded.append(event)
 
+    def _folded(self) -> list[e.Event]:
+        items, events, self._unfolded = self._items, compact(self._unfolded), []
+        for event in events:
+            place = len(items)
+            if isinstance(event, e.Activity | e.Card):
+                place = self._places.get((event.type, event.id), place)
+            elif isinstance(event, e.Text | e.Thinking) and items and items[-1].type == event.type:
+                place, [event] = place - 1, compact([items[-1], event])
+            self._splice(place, place + 1, event)
+        return items
+
+    def _splice(self, start: int, end: int, *new: e.Event) -> None:
+        if start < self._kept:
+            self._changed[:0], self._kept = self._items[start : self._kept], start
+        for item in self._items[start:end]:
+            if isinstance(item, e.Activity | e.Card):
+                del self._places[item.type, item.id]
+        self._items[start:end] = new
+        for place, item in enumerate(new, start):
+            if isinstance(item, e.Activity | e.Card):
+                self._places[item.type, item.id] = place
+
     def _rewind(self) -> None:
-        self.queue = {}
-        self._unfolded = []
-        self._items = [
-            replace(item, progress=None) if isinstance(item, e.Activity) else item
-            for item in self._saved
-        ]
+        self.queue, self._unfolded = {}, []
+        self._splice(self._kept, len(self._items), *self._changed)
+        for place in self._places.values():
+            if isinstance(item := self._items[place], e.Activity) and item.progress is not None:
+                self._items[place] = replace(item, progress=None)
 
 
 def compact(events: Iterable[e.Event]) -> list[e.Event]:

@@ -8,8 +8,9 @@ import logging
 import re
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from backstream import files, threads
 from backstream.conversation.conversation import Conversation
@@ -40,6 +41,9 @@ class Service(Host):
     node: Node
     resources: Resources
     sweeper: asyncio.Task[None] | None = None
+    preparing: WeakValueDictionary[str, asyncio.Semaphore] = field(
+        default_factory=WeakValueDictionary
+    )
 
     @classmethod
     async def open(
@@ -96,8 +100,12 @@ class Service(Host):
         """Store a file for a message to come. Raises `Refused` if Claude could not read it."""
         if len(data) > (limit := self.setup.limits.max_file_bytes):
             raise Refused("too_large", f"The file is too large: the limit is {limit:,} bytes.")
-        async with self.resources.preparing_files:
-            prepared: tuple[Attachment, bytes] = await threads.call(files.prepare, name, data)
+        # A user's files wait for each other first, so that they never fill the shared queue.
+        turn = self.preparing.setdefault(key.user, asyncio.Semaphore(2 if self.one_user else 1))
+        async with turn, self.resources.preparing_files:
+            prepared: tuple[Attachment, bytes] = await threads.call_to_end(
+                files.prepare, name, data
+            )
         await self.node.store.put_file(key, *prepared)
         return prepared[0]
 

@@ -1,11 +1,12 @@
 """Who may come in: the page's origin, the user's identity, and each user's share."""
 
 import base64
+import contextlib
 import ipaddress
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -42,7 +43,7 @@ class Gate:
             _origin(each) for each in ([origins] if isinstance(origins, str) else origins)
         ]
         self._auth = auth
-        self._limits = limits
+        self.limits = limits
         self._connections = Slots()
         self._minute = 0
         self._spent = Counter[tuple[str, str]]()
@@ -55,9 +56,14 @@ class Gate:
                 "Refused a page on %r. List it in origins=, or have the proxy pass on Host.", origin
             )
             raise Refused("forbidden", "This site may not use the chat.")
-        return await self.identify(connection)
+        return await self._identify(connection)
 
-    async def identify(self, connection: HTTPConnection) -> str:
+    async def recheck(self, connection: HTTPConnection, user: str) -> None:
+        """Raises `Refused` unless `auth` still names this user."""
+        if await self._identify(connection) != user:
+            raise Refused("unauthorized", "Please sign in again.")
+
+    async def _identify(self, connection: HTTPConnection) -> str:
         """Ask `auth`. Raises `Refused`."""
         if self._auth == "local":
             if not _is_local(connection):
@@ -65,7 +71,7 @@ class Gate:
             return "local"
         user: object = None
         try:
-            user = await within(self._limits.hook_timeout_s, self._auth, _with_token(connection))
+            user = await within(self.limits.hook_timeout_s, self._auth, _with_token(connection))
         except (HTTPException, WebSocketException):
             pass
         except Exception:
@@ -83,21 +89,26 @@ class Gate:
         if self._minute != (minute := int(time.monotonic() // 60)):
             self._minute, self._spent = minute, Counter()
         self._spent[user, what] += 1
-        if self._spent[user, what] > getattr(self._limits, f"max_{what}_per_minute"):
+        if self._spent[user, what] > getattr(self.limits, f"max_{what}_per_minute"):
             raise Refused("rate_limited", "That is too much at once. Please wait a minute.")
 
-    def hold(self, user: str) -> Callable[[], None]:
-        """Count a connection until the returned function is called. Raises `Refused`."""
+    @contextlib.contextmanager
+    def hold(self, user: str) -> Iterator[None]:
+        """Count a socket or a request for as long as it lasts. Raises `Refused`."""
         self.spend(user, "connects")
         shares = self._connections.shares(
             "connections",
             None if self.one_user else user,
-            self._limits.max_connections,
-            self._limits.max_connections_per_user,
+            self.limits.max_connections,
+            self.limits.max_connections_per_user,
         )
         if not self._connections.has_room(shares):
             raise Refused("rate_limited", "Too many chats are open. Please close some.")
-        return self._connections.take(shares)
+        release = self._connections.take(shares)
+        try:
+            yield
+        finally:
+            release()
 
 
 def _origin(text: str) -> str:
@@ -110,7 +121,10 @@ def _origin(text: str) -> str:
 
 
 def _is_own(origin: str, connection: HTTPConnection) -> bool:
-    # No page can set either header. Behind a proxy, a plain request may be an https page's.
+    # Where a parent app's CORS allows it, a page can set X-Forwarded-Host, but never this.
+    if connection.headers.get("sec-fetch-site", "same-origin") != "same-origin":
+        return False
+    # Behind a proxy, a plain request may be an https page's.
     hosts = [connection.headers.get(name, "").lower() for name in ("host", "x-forwarded-host")]
     secure = connection.scope.get("scheme") in ("https", "wss")
     ports = {"https": ":443"} if secure else {"https": ":443", "http": ":80"}

@@ -79,14 +79,10 @@ class Backend:
         self, connection: HTTPConnection, user: str, conversation: str
     ) -> AsyncIterator[Visit]:
         """For a user whom the gate has admitted. Raises `Refused`, or as `open` does."""
-        release = self.gate.hold(user)
-        try:
-            service = await self.service()
-            with service.conversation(service.key(user, conversation)) as visited:
-                self._visits.add(visit := Visit(self.gate, connection, service, visited))
-                try:
-                    yield visit
-                finally:
-                    self._visits.remove(visit)
-        finally:
-            release()
+        service = await self.service()
+        with service.conversation(service.key(user, conversation)) as visited:
+            self._visits.add(visit := Visit(self.gate, connection, service, visited))
+            try:
+                yield visit
+            finally:
+                self._visits.remove(visit)

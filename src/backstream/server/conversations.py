@@ -1,6 +1,5 @@
 """`app.conversations`: stored conversations, for the application's own code."""
 
-import contextlib
 import secrets
 from typing import Any
 
@@ -10,8 +9,8 @@ from backstream import plain
 from backstream.commands import Prompt
 from backstream.conversation.journal import title_from
 from backstream.errors import Refused
-from backstream.server import http
 from backstream.server.backend import Backend
+from backstream.server.visit import replay
 from backstream.store.base import Summary
 from backstream.transcript import Transcript
 
@@ -38,14 +37,8 @@ class Conversations:
         key, store, transcript = service.key(user, conversation), service.node.store, Transcript()
         if (head := await store.head(key)) is None:
             raise Refused("not_found", "There is no such conversation.")
-        with (
-            service.conversation(key) as found,
-            contextlib.closing(await found.watch(None)) as viewer,
-        ):
-            viewer.finish()
-            async for events in viewer.batches():
-                for event in events:
-                    transcript.apply(event)
+        with service.conversation(key) as found:
+            await replay(found, transcript.apply)
         export = {"id": conversation, "transcript": transcript.items}
         if private:
             records = await store.records(key, head.length)
@@ -80,6 +73,6 @@ class Conversations:
         service = await self._backend.service()
         id = secrets.token_hex(8) if id is None else str(id)
         fields = {"id": plain.clean(id), "text": plain.clean(text), "label": plain.clean(label)}
-        prompt = http.parse(fields, Prompt)
+        prompt = plain.parse(fields, Prompt)
         with service.conversation(service.key(user, conversation)) as found:
             await found.submit(prompt, service)

@@ -1,24 +1,24 @@
-"""What HTTP routes share: admission, bounded bodies, and refusals as JSON."""
+"""What HTTP routes share: admission, bounded bodies and waits, and refusals as JSON."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from backstream import plain
 from backstream.conversation.feed import Deleted
 from backstream.errors import Code, ConfigError, Refused, StoreError
 from backstream.server.access import Gate
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
+_PIECE = 65_536  # A body must move by this much, either way, in each `send_timeout_s`.
 _STATUS: dict[Code, int] = {
     "bad_request": 400,
     "unauthorized": 401,
@@ -35,20 +35,44 @@ _STATUS: dict[Code, int] = {
 Handler = Callable[[Request, str, Send], Awaitable[Response | None]]
 
 
-class Endpoint:
+def route(gate: Gate, path: str, handler: Handler, *methods: str) -> Route:
+    return Route(path, _Endpoint(gate, handler), methods=methods)
+
+
+class _Endpoint:
     def __init__(self, gate: Gate, handler: Handler) -> None:
         self._gate = gate
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with contextlib.suppress(ClientDisconnect):
+        # A response that is left unfinished closes its connection.
+        with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as held:
             try:
-                response = await self._handler(request, await self._gate.admit(request), send)
-            except (Refused, StoreError, ConfigError) as error:
+                held.enter_context(self._gate.hold(user := await self._gate.admit(request)))
+                response = await self._handler(request, user, send)
+            except (Refused, StoreError, ConfigError, Deleted) as error:
                 response = refusal(error)
             if response:
-                await response(scope, receive, send)
+                with contextlib.suppress(TimeoutError):
+                    await self._send(response, send)
+
+    async def _send(self, response: Response, send: Send) -> None:
+        """In pieces, or the server would take it all and keep it for a client that reads none."""
+        body, head = (
+            response.body,
+            {"status": response.status_code, "headers": response.raw_headers},
+        )
+        async with asyncio.timeout(self._gate.limits.send_timeout_s) as deadline:
+            await send({"type": "http.response.start", **head})
+            for end in range(_PIECE, (len(body) or 1) + _PIECE, _PIECE):
+                piece = {"body": body[end - _PIECE : end], "more_body": end < len(body)}
+                await send({"type": "http.response.body", **piece})
+                _extend(deadline, self._gate)
+
+
+def _extend(deadline: asyncio.Timeout, gate: Gate) -> None:
+    deadline.reschedule(asyncio.get_running_loop().time() + gate.limits.send_timeout_s)
 
 
 def refusal(error: Exception) -> Response:
@@ -71,26 +95,22 @@ def json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-async def read_body(request: Request, max_bytes: int, what: str = "The request") -> bytes:
+async def read_body(
+    gate: Gate, request: Request, max_bytes: int, what: str = "The request"
+) -> bytes:
     too_large = Refused("too_large", f"{what} is too large: the limit is {max_bytes:,} bytes.")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared[:20]) > max_bytes:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > max_bytes:
-            raise too_large
-    return bytes(body)
-
-
-def parse(data: bytes | dict[str, str], type: type[T]) -> T:
-    """Read a JSON body or a query. Raises `Refused`, which names the field at fault."""
     try:
-        if isinstance(data, bytes):
-            return msgspec.convert(plain.loads(data), type)
-        return msgspec.convert(data, type, strict=False)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise Refused(
-            "bad_request", f"The request was not understood: {str(error)[:200]}"
-        ) from None
+        async with asyncio.timeout(gate.limits.send_timeout_s) as deadline:
+            async for chunk in request.stream():
+                if len(body) % _PIECE + len(chunk) >= _PIECE:
+                    _extend(deadline, gate)
+                body += chunk
+                if len(body) > max_bytes:
+                    raise too_large
+    except TimeoutError:
+        raise Refused("bad_request", f"{what} stopped arriving. Please try again.") from None
+    return bytes(body)

@@ -1,4 +1,4 @@
-"""`/conversations` with its files, and `/healthz`."""
+"""`/conversations` with its files, the frontends' Stop, and `/healthz`."""
 
 import asyncio
 from typing import Annotated
@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import Send
 
+from backstream import commands, plain
 from backstream.errors import ConfigError, Refused, StoreError
 from backstream.server import http
 from backstream.server.backend import Backend
@@ -32,7 +33,7 @@ def routes(backend: Backend, conversations: Conversations) -> list[BaseRoute]:
 
     async def list_(request: Request, user: str, send: Send) -> Response:
         gate.spend(user, "commands")
-        page = http.parse(dict(request.query_params), _Page)
+        page = plain.parse(dict(request.query_params), _Page)
         found = await conversations.list(user, before=page.before, limit=page.limit)
         return http.json({"conversations": found})
 
@@ -41,14 +42,15 @@ def routes(backend: Backend, conversations: Conversations) -> list[BaseRoute]:
         if request.method == "DELETE":
             await conversations.delete(user, request.path_params["id"])
         else:
-            body = http.parse(await http.read_body(request, limits.max_frame_bytes), _Renaming)
+            data = await http.read_body(gate, request, limits.max_frame_bytes)
+            body = plain.parse(data, _Renaming)
             await conversations.rename(user, request.path_params["id"], body.title)
         return Response(status_code=204)
 
     async def upload(request: Request, user: str, send: Send) -> Response:
         gate.spend(user, "uploads")
         async with backend.visit(request, user, request.path_params["id"]) as visit:
-            data = await http.read_body(request, limits.max_file_bytes, "The file")
+            data = await http.read_body(gate, request, limits.max_file_bytes, "The file")
             name = request.query_params.get("name", "")
             return http.json(await visit.service.attach(visit.conversation.key, name, data))
 
@@ -67,6 +69,11 @@ def routes(backend: Backend, conversations: Conversations) -> list[BaseRoute]:
         }
         return Response(data, headers=headers, media_type=file.media_type)
 
+    async def stop(request: Request, user: str, send: Send) -> Response:
+        async with backend.visit(request, user, request.path_params["id"]) as visit:
+            await visit.submit(commands.Stop())
+        return Response(status_code=204)
+
     async def health(request: Request) -> Response:
         try:
             async with asyncio.timeout(_HEALTH_S):
@@ -78,13 +85,12 @@ def routes(backend: Backend, conversations: Conversations) -> list[BaseRoute]:
             return http.refusal(Refused("unavailable", "The server is shutting down."))
         return http.json({"status": "ok"})
 
-    def route(path: str, handler: http.Handler, *methods: str) -> Route:
-        return Route(path, http.Endpoint(gate, handler), methods=methods)
-
     return [
-        route("/conversations", list_, "GET"),
-        route("/conversations/{id}", change, "PATCH", "DELETE"),
-        route("/conversations/{id}/files", upload, "POST"),
-        route("/conversations/{id}/files/{file}", download, "GET"),
+        http.route(gate, "/conversations", list_, "GET"),
+        http.route(gate, "/conversations/{id}", change, "PATCH", "DELETE"),
+        http.route(gate, "/conversations/{id}/files", upload, "POST"),
+        http.route(gate, "/conversations/{id}/files/{file}", download, "GET"),
+        http.route(gate, "/ai-sdk/{id}/stop", stop, "POST"),
+        http.route(gate, "/ag-ui/{id}/stop", stop, "POST"),
         Route("/healthz", health),
     ]

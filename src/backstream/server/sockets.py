@@ -2,23 +2,22 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.requests import HTTPConnection
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketDisconnect
 
-from backstream.conversation.feed import Deleted
-from backstream.errors import BackstreamError, ConfigError, Refused
+from backstream.errors import BackstreamError, Refused
 from backstream.server.access import Gate
-
-log = logging.getLogger(__name__)
+from backstream.server.http import public
+from backstream.server.visit import Stalled
 
 SEND_NOW = "backstream.send_now"  # See `shortcut.py`.
 _SUBPROTOCOL = "backstream"
-_CLOSE_CODES = {"bad_request": 4400, "unauthorized": 4401, "rate_limited": 4429}
-_DELETED, _TRY_LATER = 4410, 1013
+_CLOSE_CODES = {"bad_request": 4400, "unauthorized": 4401, "not_found": 4410, "rate_limited": 4429}
+_TRY_LATER = 1013
+_REASON_BYTES = 123
 _CLOSING_S = 1
 
 
@@ -57,11 +56,10 @@ class SocketEndpoint:
             try:
                 await self._serve(HTTPConnection(scope), receive, send)
             except BackstreamError as error:
-                if isinstance(error, ConfigError):
-                    log.error("%s", error)
-                code, reason = _DELETED if isinstance(error, Deleted) else _TRY_LATER, ""
-                if isinstance(error, Refused):
-                    code, reason = _CLOSE_CODES.get(error.code, code), error.message[:120]
+                # A stalled reader is no fault of the server's, to be logged.
+                refusal = Refused("busy", "") if isinstance(error, Stalled) else public(error)
+                code = _CLOSE_CODES.get(refusal.code, _TRY_LATER)
+                reason = refusal.message.encode()[:_REASON_BYTES].decode(errors="ignore")
                 async with asyncio.timeout(_CLOSING_S):  # A stalled client takes no close frame.
                     await send({"type": "websocket.close", "code": code, "reason": reason})
 
@@ -75,4 +73,5 @@ class SocketEndpoint:
                 await send(accept)
             raise
         await send(accept)
-        await self._handler(Socket(connection, user, receive, send))
+        with self._gate.hold(user):
+            await self._handler(Socket(connection, user, receive, send))

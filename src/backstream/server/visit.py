@@ -29,7 +29,7 @@ class Visit:
         self.user = conversation.key.user
         self.limits = service.setup.limits
         self.service = service
-        self._gate = gate
+        self.gate = gate
         self._connection = connection
         self._writing_since: float | None = None
         self._dismissed = asyncio.Event()
@@ -40,7 +40,7 @@ class Visit:
 
     async def submit(self, command: Command) -> None:
         """Returns once the command's effect is durable. Raises `Refused`."""
-        self._gate.spend(self.user, "commands")
+        self.gate.spend(self.user, "commands")
         await self.conversation.submit(command, self.service)
 
     async def stream(
@@ -90,5 +90,13 @@ class Visit:
             viewer.push(e.Ping())
             if now - checked >= limits.auth_recheck_s:
                 checked = now
-                if await self._gate.identify(self._connection) != self.user:
-                    raise Refused("unauthorized", "Please sign in again.")
+                await self.gate.recheck(self._connection, self.user)
+
+
+async def replay(conversation: Conversation, apply: Callable[[e.Event], None]) -> None:
+    """Give `apply` what a new client would be sent. Raises `Deleted` or `StoreError`."""
+    with contextlib.closing(await conversation.watch(None)) as viewer:
+        viewer.finish()
+        async for events in viewer.batches():
+            for event in events:
+                apply(event)

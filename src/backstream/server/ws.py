@@ -40,11 +40,11 @@ async def _serve(backend: Backend, socket: Socket) -> None:
 
 async def _read(socket: Socket, visit: Visit) -> None:
     async for frame in socket.frames():
-        id = None
         try:
+            visit.gate.spend(visit.user, "commands")  # First, so that junk counts too.
             command = commands.parse(frame, visit.limits.max_frame_bytes)
-            id = getattr(command, "id", None)
-            await visit.submit(command)
+            await visit.conversation.submit(command, visit.service)
         except Refused as refusal:
-            await socket.send(_encode(e.Error(refusal.code, refusal.message, refusal.id or id)))
-            await asyncio.sleep(_AFTER_A_REFUSAL_S)
+            id = refusal.id or commands.id_of(frame)
+            await socket.send(_encode(e.Error(refusal.code, refusal.message, id)))
+            await asyncio.sleep(_AFTER_A_REFUSAL_S * (1 + len(frame) / 50_000))

@@ -1,6 +1,7 @@
 """`/ag-ui`: what an AG-UI client posts, and the routes that go with it."""
 
-from typing import Any, Literal
+import contextlib
+from typing import Annotated, Any, Literal
 
 import msgspec
 from starlette.requests import Request
@@ -15,7 +16,15 @@ from backstream.server.backend import Backend
 from backstream.server.frontends import sse
 from backstream.server.frontends.ag_ui_events import Events, messages
 from backstream.server.frontends.follow import Follower
-from backstream.server.frontends.posted import Message, Posted, Readings, checked_id, max_body_bytes
+from backstream.server.frontends.posted import (
+    FEW,
+    NULL,
+    Message,
+    Posted,
+    Readings,
+    checked_id,
+    max_body_bytes,
+)
 from backstream.server.frontends.turns import ASK, History
 
 
@@ -37,18 +46,16 @@ class _Part(msgspec.Struct):
         return str(name or ""), prefix + self.source.value
 
 
-class _Message(msgspec.Struct, rename="camel"):
+class _Message(msgspec.Struct, rename="camel", gc=False):
     role: str
     id: str = ""
-    content: str | list[_Part] | dict[str, Any] | None = None
+    content: msgspec.Raw = NULL
     tool_call_id: str | None = None
     error: str | None = None
 
-    @property
-    def parts(self) -> list[_Part]:
-        if isinstance(self.content, str):
-            return [_Part("text", self.content)]
-        return self.content if isinstance(self.content, list) else []
+    def parts(self, index: int) -> list[_Part]:
+        content = plain.parse(self.content, str | list[_Part] | None, f".messages[{index}].content")
+        return [_Part("text", content)] if isinstance(content, str) else content or []
 
 
 class _Resume(msgspec.Struct, rename="camel"):
@@ -60,21 +67,22 @@ class _Resume(msgspec.Struct, rename="camel"):
 class _Input(msgspec.Struct, rename="camel"):
     thread_id: str
     run_id: str
-    messages: list[_Message]
+    messages: Annotated[list[_Message], FEW]
     protocol_version: str | None = None
-    forwarded_props: Any = None
-    resume: list[_Resume] | None = None
+    forwarded_props: msgspec.Raw = NULL
+    resume: msgspec.Raw = NULL
 
 
 def routes(backend: Backend) -> list[BaseRoute]:
     async def run(request: Request, user: str, send: Send) -> Response | None:
-        body = http.parse(await http.read_body(request, max_body_bytes(backend.limits)), _Input)
+        data = await http.read_body(backend.gate, request, max_body_bytes(backend.limits))
+        body = plain.parse(data, _Input, bounded=False)
         ids = {"threadId": body.thread_id, "runId": body.run_id}
         held = {message.id: message.role for message in body.messages}
         async with backend.visit(request, user, body.thread_id) as visit:
             history = History(visit, request)
             events = Events(history, ids, held, version_1=body.protocol_version is not None)
-            follower = Follower(backend.gate, visit, _understand(body), events)
+            follower = Follower(visit, _understand(body), events)
             return await sse.respond(follower, request, send)
 
     async def stored(request: Request, user: str, send: Send) -> Response:
@@ -82,42 +90,43 @@ def routes(backend: Backend) -> list[BaseRoute]:
             return http.json(messages(await History.read(visit, request)))
 
     return [
-        sse.route(backend, "POST", "/ag-ui", run),
-        sse.route(backend, "GET", "/ag-ui/{id}/messages", stored),
-        sse.stop_route(backend, "/ag-ui/{id}/stop"),
+        http.route(backend.gate, "/ag-ui", run, "POST"),
+        http.route(backend.gate, "/ag-ui/{id}/messages", stored, "GET"),
     ]
 
 
 def _understand(body: _Input) -> Posted:
     posted = Posted()
-    props = body.forwarded_props if isinstance(body.forwarded_props, dict) else {}
-    for message in reversed(body.messages):
-        if message.role == "user":
+    props = plain.parse(body.forwarded_props, Any, ".forwardedProps")
+    props = props if isinstance(props, dict) else {}
+    for index in reversed(range(len(body.messages))):
+        if (message := body.messages[index]).role == "user":
+            parts = message.parts(index)
             posted.message = Message(
                 checked_id(message.id),
-                [part.text for part in message.parts if part.type == "text"],
-                [part.file for part in message.parts if part.type != "text"],
+                [part.text for part in parts if part.type == "text"],
+                [part.file for part in parts if part.type != "text"],
                 props.get("context"),
                 replace=props.get("regenerate") is True,
             )
             break
         asked, is_call, _ = (message.tool_call_id or "").partition(ASK)
         if message.role == "tool" and is_call:  # The latest counts, since an invalid one stays.
-            posted.answers.setdefault(asked, _results(asked, message))
-    for entry in body.resume or ():
+            posted.answers.setdefault(asked, _results(asked, message, index))
+    for entry in plain.parse(body.resume, list[_Resume] | None, ".resume") or ():
         posted.answers[entry.interrupt_id] = _replies(entry)
     return posted
 
 
-def _results(id: str, message: _Message) -> Readings:
-    """Clients send a string as it is, and any other result as JSON."""
+def _results(id: str, message: _Message, index: int) -> Readings:
+    """Clients send a string as it is, and any other result as JSON. Read only if it is awaited."""
     if message.error is not None:
-        return [c.Answer(id, error=message.error)]
-    text = "".join(part.text for part in message.parts)
-    try:
-        return [c.Answer(id, plain.loads(text.encode())), c.Answer(id, text)]
-    except ValueError:
-        return [c.Answer(id, text)]
+        yield c.Answer(id, error=message.error)
+        return
+    text = "".join(part.text for part in message.parts(index))
+    with contextlib.suppress(ValueError):
+        yield c.Answer(id, plain.loads(text.encode()))
+    yield c.Answer(id, text)
 
 
 def _replies(entry: _Resume) -> Readings:

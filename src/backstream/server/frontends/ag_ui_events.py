@@ -13,7 +13,6 @@ from backstream.server.frontends.turns import (
     Turn,
     client_id,
     is_open,
-    question_id,
     status,
 )
 from backstream.server.frontends.writer import Chunk, Words, Writer, outdated
@@ -53,7 +52,7 @@ class Events(Writer):
 
     def join(self, turn: Turn, answered: set[str]) -> None:
         rows = [(i, it) for i, it in enumerate(turn.parts) if isinstance(it, e.Activity)]
-        asked = [index for index, row in rows if question_id(row) in answered]
+        asked = [index for index, row in rows if row.question_id in answered]
         if asked:  # The run before this one left the client at that question.
             held = (i for i in range(len(turn.parts)) if _id(turn, i) in self._held)
             self.shown = turn.parts[: max(*asked, *held, 0) + 1]
@@ -132,7 +131,7 @@ class Events(Writer):
             else:
                 reason = "input_required" if row.ask else "tool_call"
                 schema = row.ask.schema if row.ask else _APPROVAL
-                interrupt = {"id": question_id(row), "reason": reason, "message": row.label}
+                interrupt = {"id": row.question_id, "reason": reason, "message": row.label}
                 interrupts.append(interrupt | {"toolCallId": row.id, "responseSchema": schema})
         outcome: Chunk | None = {"type": "interrupt", "interrupts": interrupts}
         if not interrupts:  # Left to itself, the client would also list our open rows.

@@ -3,7 +3,7 @@
 import contextlib
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from starlette.requests import HTTPConnection, Request
@@ -12,31 +12,42 @@ from starlette.routing import BaseRoute
 from starlette.types import Send
 
 from backstream import commands as c
+from backstream import plain
 from backstream.errors import ConfigError, Refused
 from backstream.server import http
 from backstream.server.backend import Backend
 from backstream.server.frontends import sse
 from backstream.server.frontends.ai_sdk_chunks import ANSWER, Chunks, UIPart, messages
 from backstream.server.frontends.follow import Follower
-from backstream.server.frontends.posted import Message, Posted, checked_id, max_body_bytes
+from backstream.server.frontends.posted import (
+    FEW,
+    NULL,
+    Message,
+    Posted,
+    checked_id,
+    max_body_bytes,
+)
 from backstream.server.frontends.turns import ASK, History
 
 _MARK = (b"x-vercel-ai-ui-message-stream", b"v1")
 _MAX_TOLD = 10_000
 
 
-class _UIMessage(msgspec.Struct):
+class _UIMessage(msgspec.Struct, gc=False):
     role: str
-    parts: list[UIPart]
+    parts: msgspec.Raw
     id: str = ""
+
+
+Messages = Annotated[list[_UIMessage], FEW]
 
 
 class Body(msgspec.Struct, rename="camel"):
     id: str
-    messages: list[_UIMessage]
+    messages: Messages
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
-    context: Any = None
+    context: msgspec.Raw = NULL
 
 
 class AiSdk:
@@ -50,16 +61,17 @@ class AiSdk:
         self._told = OrderedDict[tuple[str, str], str | None]()
 
     def routes(self) -> list[BaseRoute]:
-        backend = self._backend
+        gate = self._backend.gate
         return [
-            sse.route(backend, "POST", "/ai-sdk", self._post),
-            sse.route(backend, "GET", "/ai-sdk/{id}/stream", self._resume),
-            sse.route(backend, "GET", "/ai-sdk/{id}/messages", self._messages),
-            sse.stop_route(backend, "/ai-sdk/{id}/stop"),
+            http.route(gate, "/ai-sdk", self._post, "POST"),
+            http.route(gate, "/ai-sdk/{id}/stream", self._resume, "GET"),
+            http.route(gate, "/ai-sdk/{id}/messages", self._messages, "GET"),
         ]
 
     async def _post(self, request: Request, user: str, send: Send) -> Response | None:
-        body = http.parse(await http.read_body(request, max_body_bytes(self._backend.limits)), Body)
+        gate = self._backend.gate
+        data = await http.read_body(gate, request, max_body_bytes(gate.limits))
+        body = plain.parse(data, Body, bounded=False)
         async with self.following(request, user, body.id, body) as follower:
             return await sse.respond(follower, request, send, _MARK, last=b"data: [DONE]\n\n")
 
@@ -84,7 +96,7 @@ class AiSdk:
             history = History(visit, connection)
             told = None if body else self._told.get((user, id))
             chunks = Chunks(history, self._version, held, told)
-            follower = Follower(self._backend.gate, visit, posted, chunks)
+            follower = Follower(visit, posted, chunks)
             yield follower
             if follower.finished and not chunks.was_reset:  # Version 6 stops reading at that.
                 self._note(user, id, history)
@@ -98,16 +110,22 @@ class AiSdk:
 
 def _understand(body: Body) -> tuple[Posted, list[UIPart]]:
     """Also gives the parts of the assistant message that the client will add to."""
+
+    def parts(message: _UIMessage) -> list[UIPart]:
+        index = next(index for index, it in enumerate(body.messages) if it is message)
+        return list(plain.parse(message.parts, list[UIPart], f".messages[{index}].parts"))
+
     said = [it for it in body.messages if it.role in ("user", "assistant")]
     user = next((it for it in reversed(said) if it.role == "user"), None)
-    held = said[-1].parts if said and said[-1] is not user else []
+    held = parts(said[-1]) if said and said[-1] is not user else []
     if user:
+        own = parts(user)
         again = body.trigger == "regenerate-message" or body.message_id == user.id
         message = Message(
             checked_id(user.id),
-            [part.text for part in user.parts if part.type == "text"],
-            [(part.filename or "", part.url) for part in user.parts if part.type == "file"],
-            body.context,
+            [part.text for part in own if part.type == "text"],
+            [(part.filename or "", part.url) for part in own if part.type == "file"],
+            plain.parse(body.context, Any, ".context"),
             replace=again and said[-1] is user,
         )
     elif said and said[-1].id.endswith(ANSWER):  # The application posts only the last message.

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import msgspec
 from starlette.routing import BaseRoute, WebSocketRoute
 
+from backstream import plain
 from backstream.errors import ConfigError, Refused, StoreError
-from backstream.server import http
 from backstream.server.backend import Backend
-from backstream.server.frontends.ai_sdk import AiSdk, Body
-from backstream.server.frontends.posted import max_body_bytes
+from backstream.server.frontends.ai_sdk import AiSdk, Body, Messages
+from backstream.server.frontends.posted import NULL, max_body_bytes
 from backstream.server.frontends.writer import Chunk
 from backstream.server.http import public
 from backstream.server.sockets import Socket, SocketEndpoint
@@ -20,11 +20,16 @@ from backstream.server.sockets import Socket, SocketEndpoint
 _encode = msgspec.json.Encoder().encode
 
 
-class _Frame(msgspec.Struct, rename="camel"):
+class _Extras(msgspec.Struct):
+    context: msgspec.Raw = NULL
+
+
+class _Frame(Body, kw_only=True):
     type: Literal["send", "resume", "abort"]
     request_id: str
-    id: Any = None
-    body: dict[str, Any] | None = None
+    id: str = ""
+    messages: Messages = msgspec.field(default_factory=list)
+    body: _Extras | None = None
 
 
 def routes(backend: Backend, ai_sdk: AiSdk) -> list[BaseRoute]:
@@ -35,25 +40,24 @@ def routes(backend: Backend, ai_sdk: AiSdk) -> list[BaseRoute]:
 async def _serve(backend: Backend, ai_sdk: AiSdk, socket: Socket) -> None:
     active: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
-    async def serve_one(frame: _Frame, data: bytes, aborted: asyncio.Event) -> None:
+    async def serve_one(frame: _Frame, aborted: asyncio.Event) -> None:
         try:
-            await _request(ai_sdk, socket, frame, data, aborted)
+            await _request(backend, ai_sdk, socket, frame, aborted)
         finally:
             del active[frame.request_id]
 
-    release = backend.gate.hold(socket.user)
     try:
         async with asyncio.TaskGroup() as requests:
             async for data in socket.frames():
+                backend.gate.spend(socket.user, "commands")
                 # A socket may have been idle since its user signed out.
-                if await backend.gate.identify(socket.connection) != socket.user:
-                    raise Refused("unauthorized", "Please sign in again.")
+                await backend.gate.recheck(socket.connection, socket.user)
                 if len(data) > (limit := max_body_bytes(backend.limits)):
                     raise Refused("too_large", f"A frame can have {limit:,} bytes at most.")
-                frame = http.parse(data, _Frame)
+                frame = plain.parse(data, _Frame, bounded=False)
                 if frame.type != "abort" and frame.request_id not in active:
                     aborted = asyncio.Event()
-                    task = requests.create_task(serve_one(frame, data, aborted))
+                    task = requests.create_task(serve_one(frame, aborted))
                     active[frame.request_id] = task, aborted
                 elif frame.type == "abort" and frame.request_id in active:
                     active[frame.request_id][1].set()
@@ -62,12 +66,10 @@ async def _serve(backend: Backend, ai_sdk: AiSdk, socket: Socket) -> None:
                     task.cancel()
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
-    finally:
-        release()
 
 
 async def _request(
-    ai_sdk: AiSdk, socket: Socket, frame: _Frame, data: bytes, aborted: asyncio.Event
+    backend: Backend, ai_sdk: AiSdk, socket: Socket, frame: _Frame, aborted: asyncio.Event
 ) -> None:
     numbers, begun = itertools.count(), False
 
@@ -82,19 +84,19 @@ async def _request(
         for chunk in chunks:
             await reply("chunk", sequence=next(numbers), chunk=chunk)
 
+    body = frame if frame.type == "send" else None
+    frame.context = frame.body.context if frame.body else NULL
     try:
-        body = http.parse(data, Body) if frame.type == "send" else None
-        if body:
-            body.context = (frame.body or {}).get("context")
-        async with ai_sdk.following(socket.connection, socket.user, frame.id, body) as follower:
+        with backend.gate.hold(socket.user):
+            async with ai_sdk.following(socket.connection, socket.user, frame.id, body) as follower:
 
-            async def until_aborted() -> None:
-                await aborted.wait()
-                await follower.begun.wait()  # Or the message might be stored after its Stop.
+                async def until_aborted() -> None:
+                    await aborted.wait()
+                    await follower.begun.wait()  # Or the message might be stored after its Stop.
 
-            await follower.run(output, until_aborted)
-            if aborted.is_set():
-                await follower.stop()
+                await follower.run(output, until_aborted)
+                if aborted.is_set():
+                    await follower.stop()
     except (Refused, StoreError, ConfigError) as error:
         await reply("error", errorText=public(error).message)
     else:

@@ -2,21 +2,27 @@
 
 import base64
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+import msgspec
+
 from backstream import commands as c
+from backstream import threads
 from backstream.errors import Refused
 from backstream.limits import Limits
-from backstream.server.access import Gate
-from backstream.server.frontends.turns import History, Turn, revised
+from backstream.server.frontends.turns import History, Turn, client_id, revised
 from backstream.server.visit import Visit
 
 _MAX_ID = 190  # Less than a command's, which leaves room for `revised`.
 Begin = c.Send | c.Edit | c.Regenerate | c.Retry
-Readings = Sequence[c.Decide | c.Answer]  # Of one answer. The first that fits counts.
+Readings = Iterable[c.Decide | c.Answer]  # Of one answer. The first that fits counts.
+
+# Both clients post all their messages. Only the last are built, and the rest stay `Raw`.
+NULL = msgspec.Raw(b"null")
+FEW = msgspec.Meta(max_length=200_000)
 
 _STORED = re.compile(r"/files/([0-9a-f]{64})\Z")
 
@@ -40,20 +46,23 @@ class Message:
     context: Any = None
     replace: bool = False  # Edit or regenerate, if the conversation has this message already.
 
-    async def command(self, gate: Gate, visit: Visit, history: History) -> Begin | None:
+    async def command(self, visit: Visit, history: History) -> Begin | None:
         """None if the message has been heard before. Raises `Refused`."""
         turn = history.find(self.id)
         if (turn and not self.replace) or self.id in history.transcript.queue:
             return None
         if not turn and self.id in history.seen:
             raise Refused("conflict", "That message was changed elsewhere. Please reload.")
+        if turn and client_id(turn.message.id) != self.id:
+            message = "That message joined an answer under way. Change the one that began it."
+            raise Refused("conflict", message)
         text = "\n\n".join(self.texts)
         if len(text.encode()) > (limit := visit.limits.max_frame_bytes):
             raise Refused("too_large", f"The message is too long: the limit is {limit:,} bytes.")
         if len(self.files) > (limit := visit.limits.max_files_per_message):
             raise Refused("too_large", f"A message can have {limit} files at most.")
         for _ in self.files:
-            gate.spend(visit.user, "uploads")
+            visit.gate.spend(visit.user, "uploads")
         files = tuple([await _attach(visit, *file) for file in self.files])
         if turn:
             return _replacement(turn, history, text, files)
@@ -84,8 +93,9 @@ async def _attach(visit: Visit, name: str, url: str) -> str:
             return stored[1]
         raise Refused("unsupported_file", "A file must be sent as data. Links are not fetched.")
     kind, _, content = url.partition(",")
+    decode = base64.b64decode if kind.endswith(";base64") else unquote_to_bytes
     try:
-        data = base64.b64decode(content) if kind.endswith(";base64") else unquote_to_bytes(content)
+        data = await threads.call(decode, content)
     except ValueError:
         raise Refused("bad_request", "A file's data is not valid base64.") from None
     return (await visit.service.attach(visit.conversation.key, name, data)).id

@@ -1,16 +1,13 @@
-"""Server-sent events, and the other routes that both protocols have."""
+"""Server-sent events."""
 
+import asyncio
 from collections.abc import Awaitable
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Receive, Send
 
-from backstream import commands as c
-from backstream.server import http
-from backstream.server.backend import Backend
 from backstream.server.frontends.follow import Follower
 from backstream.server.frontends.writer import Chunk
 from backstream.server.visit import Stalled
@@ -51,7 +48,8 @@ async def respond(
         await follower.run(output, lambda: _until_gone(request.receive))
         if not begun:
             return Response(status_code=204, headers={"Cache-Control": "no-store"})
-        await send({"type": "http.response.body", "body": last})
+        async with asyncio.timeout(follower.visit.limits.send_timeout_s):
+            await send({"type": "http.response.body", "body": last})
     except (Stalled, OSError):  # A response that is left unfinished closes its connection.
         pass
     return None
@@ -60,16 +58,3 @@ async def respond(
 async def _until_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def route(backend: Backend, method: str, path: str, handler: http.Handler) -> Route:
-    return Route(path, http.Endpoint(backend.gate, handler), methods=[method])
-
-
-def stop_route(backend: Backend, path: str) -> Route:
-    async def stop(request: Request, user: str, send: Send) -> Response:
-        async with backend.visit(request, user, request.path_params["id"]) as visit:
-            await visit.submit(c.Stop())
-        return Response(status_code=204)
-
-    return route(backend, "POST", path, stop)

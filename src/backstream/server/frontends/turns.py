@@ -1,6 +1,5 @@
 """The public transcript as these clients hold it: a message, then the parts of its answer."""
 
-import contextlib
 import re
 import secrets
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Any
 from starlette.requests import HTTPConnection
 
 from backstream import events as e
-from backstream.server.visit import Visit
+from backstream.server.visit import Visit, replay
 from backstream.transcript import Transcript
 
 Part = e.Text | e.Thinking | e.Activity | e.Card | e.Source | e.User
@@ -31,10 +30,6 @@ def client_id(id: str) -> str:
 
 def is_open(part: Part) -> bool:
     return isinstance(part, e.Activity) and part.state in ("running", "waiting")
-
-
-def question_id(row: e.Activity) -> str:
-    return row.ask.id if row.ask else row.id
 
 
 def status(row: e.Activity) -> dict[str, Any]:
@@ -74,31 +69,30 @@ class Turn:
 
 class History:
     def __init__(self, visit: Visit, connection: HTTPConnection) -> None:
+        self.clear()
+        mount = connection.scope.get("root_path", "")
+        self._files = f"{mount}/conversations/{visit.conversation.key.conversation}/files/"
+
+    def clear(self) -> None:
         self.transcript = Transcript()
         self.synced = False
         self.seen: set[str] = set()  # Every message, also those since replaced or withdrawn.
         self._durable = 0
-        mount = connection.scope.get("root_path", "")
-        self._files = f"{mount}/conversations/{visit.conversation.key.conversation}/files/"
 
     @classmethod
     async def read(cls, visit: Visit, connection: HTTPConnection) -> "History":
         history = cls(visit, connection)
-        with contextlib.closing(await visit.conversation.watch(None)) as viewer:
-            viewer.finish()
-            async for events in viewer.batches():
-                history.apply(events)
+        await replay(visit.conversation, history.apply)
         return history
 
-    def apply(self, events: list[e.Event]) -> None:
-        for event in events:
-            self.transcript.apply(event)
-            if isinstance(event, e.Checkpoint):
-                self._durable = len(self.transcript.items)
-            elif isinstance(event, e.User | e.Withdrawn):
-                self.seen.add(event.id)
-            elif isinstance(event, e.Synced):
-                self.synced = True
+    def apply(self, event: e.Event) -> None:
+        self.transcript.apply(event)
+        if isinstance(event, e.Checkpoint):
+            self._durable = len(self.transcript.items)
+        elif isinstance(event, e.User | e.Withdrawn):
+            self.seen.add(event.id)
+        elif isinstance(event, e.Synced):
+            self.synced = True
 
     def turns(self) -> Iterator[Turn]:
         """The latest first, so that following it costs nothing for those before."""
