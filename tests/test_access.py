@@ -263,3 +263,29 @@ async def test_a_page_cannot_name_itself_as_the_proxys_host(serve, site, status)
     headers = {"x-user": "ada", "origin": SHOP, "x-forwarded-host": "shop.example"}
     headers["sec-fetch-site"] = site
     assert (await (await serve()).http("GET", "/conversations", headers=headers)).status == status
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_test_client_leaves_its_sockets_quietly(claude, store):
+    claude.respond = lambda request: "Hello."
+    app = Agent(MODEL, api_key="dummy", base_url=claude.url).app(auth=lambda _: "ada", store=store)
+    with TestClient(app) as client:
+        for _ in range(100):  # Leaving races with the app's own end.
+            with client.websocket_connect("/ws") as socket:
+                socket.send_json({"type": "send", "id": "1", "text": "Hi"})
+                while (event := socket.receive_json())["type"] != "done":
+                    pass
+            assert event["reason"] == "complete"
+
+
+async def test_null_is_a_field_left_out(serve, claude):
+    claude.script("Hello.")
+    tab = await (await serve()).tab()
+    assert (await tab.ask("Hi", attachments=None, steer=None, context=None)).reason == "complete"
+    await tab.send(None, id="m")
+    assert "`text`" in (await tab.until("error", id="m")).message
+
+
+async def test_an_auth_that_could_never_be_called_is_a_mistake(agent):
+    with pytest.raises(ConfigError, match="auth="):
+        agent.app(auth=lambda: "ada")

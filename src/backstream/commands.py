@@ -75,7 +75,15 @@ def parse(frame: bytes, max_bytes: int) -> ClientCommand:
     """Read one frame from a client. Raises `Refused`."""
     if len(frame) > max_bytes:
         raise Refused("too_large", f"The message is too long: the limit is {max_bytes:,} bytes.")
-    command: ClientCommand = plain.parse(frame, ClientCommand)
+    try:
+        command: ClientCommand = plain.parse(frame, ClientCommand)
+    except Refused as refusal:
+        if "got `null`" not in refusal.message:
+            raise
+        # Many languages write a field that was left out as null.
+        fields = plain.parse(frame, dict[str, msgspec.Raw])
+        given = {name: value for name, value in fields.items() if value != plain.NULL}
+        command = plain.parse(msgspec.json.encode(given), ClientCommand)
     return command
 
 

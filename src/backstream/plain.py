@@ -8,6 +8,7 @@ import msgspec
 
 from backstream.errors import Refused
 
+NULL = msgspec.Raw(b"null")
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000  # An array or an object counts as ten, which is what it costs to build.
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException, WebSocketException
 from starlette.requests import HTTPConnection
 
+from backstream import threads
 from backstream.conversation.hooks import within
 from backstream.conversation.host import Slots
 from backstream.conversation.service import is_user
@@ -38,6 +39,8 @@ class Gate:
     def __init__(self, auth: Auth, origins: Iterable[str], limits: Limits) -> None:
         if auth != "local" and not callable(auth):
             raise ConfigError('auth= must be a function that returns a user id, or "local".')
+        if callable(auth):
+            threads.check_arguments("auth=", auth, "connection")
         self.one_user = auth == "local"
         self.origins = [
             _origin(each) for each in ([origins] if isinstance(origins, str) else origins)

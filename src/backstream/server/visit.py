@@ -61,10 +61,11 @@ class Visit:
         finally:
             for task in tasks:
                 task.cancel()
-            outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-        for outcome in outcomes:
-            if isinstance(outcome, Exception):
-                raise outcome
+            # If cancelled, `gather` would raise a task's error, which anyio takes for another's.
+            await asyncio.wait(tasks)
+            errors = [task.exception() for task in tasks if not task.cancelled()]
+        for error in filter(None, errors):
+            raise error
 
     async def _write(
         self, viewer: Viewer, write: Callable[[list[e.Event]], Awaitable[bool | None]]

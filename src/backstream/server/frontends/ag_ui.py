@@ -18,7 +18,6 @@ from backstream.server.frontends.ag_ui_events import Events, messages
 from backstream.server.frontends.follow import Follower
 from backstream.server.frontends.posted import (
     FEW,
-    NULL,
     Message,
     Posted,
     Readings,
@@ -49,7 +48,7 @@ class _Part(msgspec.Struct):
 class _Message(msgspec.Struct, rename="camel", gc=False):
     role: str
     id: str = ""
-    content: msgspec.Raw = NULL
+    content: msgspec.Raw = plain.NULL
     tool_call_id: str | None = None
     error: str | None = None
 
@@ -69,8 +68,8 @@ class _Input(msgspec.Struct, rename="camel"):
     run_id: str
     messages: Annotated[list[_Message], FEW]
     protocol_version: str | None = None
-    forwarded_props: msgspec.Raw = NULL
-    resume: msgspec.Raw = NULL
+    forwarded_props: msgspec.Raw = plain.NULL
+    resume: msgspec.Raw = plain.NULL
 
 
 def routes(backend: Backend) -> list[BaseRoute]:

@@ -21,7 +21,6 @@ from backstream.server.frontends.ai_sdk_chunks import ANSWER, Chunks, UIPart, me
 from backstream.server.frontends.follow import Follower
 from backstream.server.frontends.posted import (
     FEW,
-    NULL,
     Message,
     Posted,
     checked_id,
@@ -47,7 +46,7 @@ class Body(msgspec.Struct, rename="camel"):
     messages: Messages
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = None
-    context: msgspec.Raw = NULL
+    context: msgspec.Raw = plain.NULL
 
 
 class AiSdk:

@@ -12,7 +12,7 @@ from backstream import plain
 from backstream.errors import ConfigError, Refused, StoreError
 from backstream.server.backend import Backend
 from backstream.server.frontends.ai_sdk import AiSdk, Body, Messages
-from backstream.server.frontends.posted import NULL, max_body_bytes
+from backstream.server.frontends.posted import max_body_bytes
 from backstream.server.frontends.writer import Chunk
 from backstream.server.http import public
 from backstream.server.sockets import Socket, SocketEndpoint
@@ -21,7 +21,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 class _Extras(msgspec.Struct):
-    context: msgspec.Raw = NULL
+    context: msgspec.Raw = plain.NULL
 
 
 class _Frame(Body, kw_only=True):
@@ -85,7 +85,7 @@ async def _request(
             await reply("chunk", sequence=next(numbers), chunk=chunk)
 
     body = frame if frame.type == "send" else None
-    frame.context = frame.body.context if frame.body else NULL
+    frame.context = frame.body.context if frame.body else plain.NULL
     try:
         with backend.gate.hold(socket.user):
             async with ai_sdk.following(socket.connection, socket.user, frame.id, body) as follower:

@@ -74,6 +74,9 @@ class Follower:
             writer.fail(refusal.code, refusal.message)
             async with asyncio.timeout(self.visit.limits.send_timeout_s):
                 await output(writer.out)
+        finally:
+            if self._posted.message:
+                self.visit.conversation.linger()
 
     async def stop(self) -> None:
         """Stop the followed turn, or keep it from beginning."""
@@ -108,8 +111,6 @@ class Follower:
                 return True
             self.id = id
             self.begun.set()
-            if self._posted.message:
-                self.visit.conversation.linger()
             self._writer.start(client_id(id))
         if self._after_stop and (latest := self._history.latest) and latest.done:
             command, self._after_stop = self._after_stop, None

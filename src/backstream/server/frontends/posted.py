@@ -21,7 +21,6 @@ Begin = c.Send | c.Edit | c.Regenerate | c.Retry
 Readings = Iterable[c.Decide | c.Answer]  # Of one answer. The first that fits counts.
 
 # Both clients post all their messages. Only the last are built, and the rest stay `Raw`.
-NULL = msgspec.Raw(b"null")
 FEW = msgspec.Meta(max_length=200_000)
 
 _STORED = re.compile(r"/files/([0-9a-f]{64})\Z")
