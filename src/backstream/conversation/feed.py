@@ -16,6 +16,7 @@ from backstream.store.base import Head, Key, Store
 from backstream.transcript import compact
 
 _PAGE = 500
+_encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[e.Event]).decode
 
 
@@ -51,9 +52,10 @@ class Feed:
     def text(self, text: str) -> None:
         """Publish a piece of the answer. This runs for every delta."""
         self._text += text.encode()
-        event = e.Text(text)
+        frame = _encode(event := e.Text(text))
         for viewer in self.viewers:
-            viewer.push(event)
+            if not (viewer.outlet and viewer.outlet(frame)):
+                viewer.push(event)
 
     def publish(self, *events: e.Event) -> None:
         for event in events:
@@ -123,8 +125,9 @@ class Viewer:
         incarnation, position = parse_cursor(after)
         known = incarnation is not None and incarnation == feed.incarnation
         self.resumed = known and position <= feed.position
-        # Set this to send an event without waking the reader. It returns False if it could not.
-        self.send_now: Callable[[e.Event], bool] | None = None
+        # Set this to send encoded text without waking the reader. It returns False if it could not.
+        self.send_now: Callable[[bytes], bool] | None = None
+        self.outlet: Callable[[bytes], bool] | None = None  # That, while nothing else is waiting.
         self._feed = feed
         self._position = position if self.resumed else 0
         self._max_backlog = max_backlog
@@ -140,9 +143,6 @@ class Viewer:
 
     def push(self, event: e.Event) -> None:
         if self._behind:
-            return
-        # Only text takes the short cut, so that checkpoints all pass through `batches`.
-        if self._waiter and self.send_now and type(event) is e.Text and self.send_now(event):
             return
         self._backlog.append(event)
         if len(self._backlog) > self._max_backlog:
@@ -160,7 +160,7 @@ class Viewer:
         self._wake()
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter, self._waiter, self.outlet = self._waiter, None, None
         if waiter and not waiter.done():
             waiter.set_result(None)
 
@@ -186,6 +186,7 @@ class Viewer:
                 return
             else:
                 self._waiter = asyncio.get_running_loop().create_future()
+                self.outlet = self.send_now
                 await self._waiter
 
     async def _page(self, until: int) -> list[e.Event]:

@@ -33,8 +33,7 @@ async def _serve(backend: Backend, socket: Socket) -> None:
     async with backend.visit(socket.connection, socket.user, id) as visit:
         with contextlib.closing(await visit.conversation.watch(query.get("after"))) as viewer:
             await write([e.Hello(id, viewer.resumed, limits.heartbeat_s, limits.max_frame_bytes)])
-            if send_now := socket.send_now:
-                viewer.send_now = lambda event: send_now(_encode(event))
+            viewer.send_now = socket.send_now
             await visit.stream(viewer, write, _read(socket, visit))
 
 
