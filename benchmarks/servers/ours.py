@@ -8,7 +8,12 @@ from starlette.requests import HTTPConnection
 from backstream import Agent
 
 STORE = os.environ["BENCH_STORE"]
-agent = Agent(job.MODEL, name="bench", system=job.SYSTEM, max_tokens=job.MAX_TOKENS)
+client = None
+if "BENCH_CLIENT" in os.environ:
+    from anthropic import AsyncAnthropic
+
+    client = AsyncAnthropic()
+agent = Agent(job.MODEL, name="bench", system=job.SYSTEM, max_tokens=job.MAX_TOKENS, client=client)
 
 
 def save_note(text: str) -> str:

@@ -24,9 +24,11 @@ from script import PACED, QUICK, Script
 
 
 async def hosts(bench: Bench) -> None:
-    """`backstream serve`, the app mounted in FastAPI, and `agent.stream` behind the same endpoint
-    as the peers. Each gets 20 conversations: of one paced turn, then of five quick ones."""
-    servers = await bench.start(OURS, MOUNTED, STREAM)
+    """`backstream serve`, the app mounted in FastAPI on plain uvicorn, `agent.stream` behind the
+    same endpoint as the peers, and `backstream serve` with `client=AsyncAnthropic()`. Each gets 20
+    conversations: of one paced turn, then of five quick ones."""
+    with_client = OURS.but("Backstream with client=", BENCH_CLIENT="1")
+    servers = await bench.start(OURS, MOUNTED, STREAM, with_client)
     for _ in bench.rounds():
         await bench.race("Paced", servers, Load(PACED, 20, ramp_s=0.5))
         await bench.race("Quick turns", servers, Load(QUICK, 20, turns=5))

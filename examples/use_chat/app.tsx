@@ -4,7 +4,7 @@ import {
   lastAssistantMessageIsCompleteWithApprovalResponses,
   type UIMessage,
 } from "ai";
-import { useState } from "react";
+import { useEffect, useState } from "react";
 import { createRoot } from "react-dom/client";
 
 const api = "/chat/ai-sdk";
@@ -22,12 +22,17 @@ function App({ messages }: { messages: UIMessage[] }) {
   const chat = useChat({
     id,
     messages,
-    resume: true,
     transport: new DefaultChatTransport({ api }),
     sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
   });
   const busy = chat.status === "submitted" || chat.status === "streaming";
-  const decide = (id: string, approved: boolean) => chat.addToolApprovalResponse({ id, approved });
+  // A resume replaces the stored answer, and with it any approval given meanwhile.
+  const [resumed, setResumed] = useState(false);
+  const { resumeStream } = chat;
+  useEffect(() => void resumeStream().then(() => setResumed(true)), [resumeStream]);
+  const decide = resumed
+    ? (id: string, approved: boolean) => chat.addToolApprovalResponse({ id, approved })
+    : undefined;
   // The answer then ends by itself, with just the text that the server kept.
   const stop = () => fetch(`${api}/${id}/stop`, { method: "POST" });
   const reconnect = async () => {
@@ -78,7 +83,7 @@ function App({ messages }: { messages: UIMessage[] }) {
 interface PartProps {
   author: string;
   part: UIMessage["parts"][number];
-  decide: (id: string, approved: boolean) => void;
+  decide: ((id: string, approved: boolean) => void) | undefined;
 }
 
 function Part({ author, part, decide }: PartProps) {
@@ -90,6 +95,7 @@ function Part({ author, part, decide }: PartProps) {
       {part.state === "output-error" && ` (${part.errorText})`}
       {part.state === "output-denied" && " (declined)"}
       {part.state === "approval-requested" &&
+        decide &&
         [true, false].map((yes) => (
           <button key={String(yes)} type="button" onClick={() => decide(part.approval.id, yes)}>
             {yes ? "Approve" : "Deny"}
