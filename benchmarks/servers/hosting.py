@@ -36,7 +36,6 @@ def chat_api(answer: Answer) -> FastAPI:
 def serve(api: FastAPI) -> None:
     gc.collect()
     gc.freeze()  # As `backstream serve` does.
-    gc.set_threshold(20_000)
     uvicorn.run(
         api,
         port=int(sys.argv[1]),

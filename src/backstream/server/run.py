@@ -77,7 +77,6 @@ class _Server(uvicorn.Server):
             await backend.service()
         gc.collect()
         gc.freeze()  # Full collections would walk all that was imported, and delay text.
-        gc.set_threshold(20_000)  # A turn leaves few cycles, so look for them less often.
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
