@@ -106,7 +106,7 @@ class Agent(Generic[Output]):
         result = OutputTool(output, show_output) if output is not None else None
         self.name = name
         self.limits = limits or Limits()
-        self._deps = _checked(deps)
+        self._deps = _chosen(deps, None)
         self._setup = Setup(
             owner=weakref.ref(self),
             name=name,
@@ -219,7 +219,7 @@ class Agent(Generic[Output]):
         from backstream.server.app import App
         from backstream.server.backend import Backend
 
-        deps = self._deps if deps is None else _checked(deps)
+        deps = _chosen(deps, self._deps)
         backend = Backend(
             self._setup, Gate(auth, origins or (), self.limits), store, deps, retention
         )
@@ -240,7 +240,7 @@ class Agent(Generic[Output]):
         return cast(Output, await self._exchange(options).result(text))
 
     def _exchange(self, options: TurnOptions) -> Exchange:
-        options["deps"] = self._deps if options.get("deps") is None else _checked(options["deps"])
+        options["deps"] = _chosen(options.get("deps"), self._deps)
         return Exchange(self._setup, **options)
 
     async def aclose(self) -> None:
@@ -251,10 +251,10 @@ class Agent(Generic[Output]):
         await Resources.here().close_unused()
 
 
-def _checked(deps: DepsFunction | None) -> DepsFunction | None:
+def _chosen(deps: DepsFunction | None, default: DepsFunction | None) -> DepsFunction | None:
     if callable(deps):
         check_arguments("deps=", deps, "user", "conversation")
-    return deps
+    return default if deps is None else deps
 
 
 def _name(entry: Tool | Toolset | dict[str, Any]) -> str | None:

@@ -40,13 +40,14 @@ class Claude:
         elif not isinstance(getattr(client, "messages", None), anthropic.resources.AsyncMessages):
             raise ConfigError("client= must be an async client of the anthropic package.")
         self.is_bedrock = isinstance(client, anthropic.AsyncAnthropicBedrock)
-        self.provider = "aws.bedrock" if self.is_bedrock else "anthropic"
-        if isinstance(client, anthropic.AsyncAnthropicVertex):
-            self.provider = "gcp.vertex_ai"
+        self.provider = "anthropic"
         if self.is_bedrock:
+            self.provider = "aws.bedrock"
             _require("botocore", "Bedrock")
-        elif isinstance(client, anthropic.AsyncAnthropicVertex) and not client.access_token:
-            _require("google.auth", "Vertex")
+        elif isinstance(client, anthropic.AsyncAnthropicVertex):
+            self.provider = "gcp.vertex_ai"
+            if not client.access_token:
+                _require("google.auth", "Vertex")
         self.may_compact = True  # Until the endpoint turns it down.
 
         self._headers = {name.lower(): value for name, value in headers.items()}

@@ -1,7 +1,6 @@
 """The calls of one response: which may run, which must ask first, and which must not."""
 
 import asyncio
-import logging
 import time
 
 from backstream import records as r
@@ -10,8 +9,6 @@ from backstream.conversation.hooks import within
 from backstream.conversation.run import Run
 from backstream.conversation.state import Call
 from backstream.errors import ToolError
-
-log = logging.getLogger(__name__)
 
 _EXPIRED = "The person did not answer in time, so this was not done."
 _SIBLING_DENIED = "This was not done, because the person said no to an action that came with it."

@@ -52,9 +52,10 @@ class Feed:
     def text(self, text: str) -> None:
         """Publish a piece of the answer. This runs for every delta."""
         self._text += text.encode()
-        frame = _encode(event := e.Text(text))
+        event, frame = e.Text(text), b""
         for viewer in self.viewers:
-            if not (viewer.outlet and viewer.outlet(frame)):
+            send_now = viewer.send_now if viewer.waiter else None  # Never ahead of its backlog.
+            if not (send_now and send_now(frame := frame or _encode(event))):
                 viewer.push(event)
 
     def publish(self, *events: e.Event) -> None:
@@ -127,7 +128,7 @@ class Viewer:
         self.resumed = known and position <= feed.position
         # Set this to send encoded text without waking the reader. It returns False if it could not.
         self.send_now: Callable[[bytes], bool] | None = None
-        self.outlet: Callable[[bytes], bool] | None = None  # That, while nothing else is waiting.
+        self.waiter: asyncio.Future[None] | None = None  # Set while its reader has caught up.
         self._feed = feed
         self._position = position if self.resumed else 0
         self._max_backlog = max_backlog
@@ -135,7 +136,6 @@ class Viewer:
         self._behind = True
         self._deleted = False
         self._finishing = False
-        self._waiter: asyncio.Future[None] | None = None
         feed.viewers.append(self)
 
     def close(self) -> None:
@@ -160,7 +160,7 @@ class Viewer:
         self._wake()
 
     def _wake(self) -> None:
-        waiter, self._waiter, self.outlet = self._waiter, None, None
+        waiter, self.waiter = self.waiter, None
         if waiter and not waiter.done():
             waiter.set_result(None)
 
@@ -185,9 +185,8 @@ class Viewer:
             elif self._finishing:
                 return
             else:
-                self._waiter = asyncio.get_running_loop().create_future()
-                self.outlet = self.send_now
-                await self._waiter
+                self.waiter = asyncio.get_running_loop().create_future()
+                await self.waiter
 
     async def _page(self, until: int) -> list[e.Event]:
         feed = self._feed

@@ -91,9 +91,10 @@ class Journal:
             self._writer.add_done_callback(self._check_writer)
 
     def _check_writer(self, writer: asyncio.Task[None]) -> None:
-        if writer is self._writer:  # It was cancelled before it began, so it ran no clean-up.
+        """Nobody may be left waiting for a writer that raised or was cancelled, even unstarted."""
+        if writer is self._writer:
             self._writer = None
-            self.abandon(StoreError("The write was cancelled."))
+            self.abandon(StoreError("The write was cut off."))
             self._on_settled()
 
     async def commit(self) -> None:
@@ -135,12 +136,8 @@ class Journal:
                 self._on_settled()
         except (Conflict, StoreError) as error:
             self.abandon(error)
-        except BaseException as error:  # Nobody may be left waiting for this commit.
-            self.abandon(StoreError(repr(error)))
-            raise
-        finally:
-            self._writer = None
-            self._on_settled()
+        self._writer = None
+        self._on_settled()
 
     async def _write(self) -> None:
         key, state = self.feed.key, self.state
